@@ -1,1 +1,49 @@
+//! Throwaway PostgreSQL clusters and disks for black-box tests and benchmarks.
+//!
+//! This crate knows nothing of pgquiet: PostgreSQL's own tools judge every result. Whatever goes
+//! wrong panics with the command and its output. Values share nothing, so tests can run in
+//! parallel, and each cleans up when it is dropped or its process is killed.
+//!
+//! ```no_run
+//! use testkit::{Cluster, Run, Scratch};
+//!
+//! let source = Cluster::builder().major(17).start();
+//! source.pgbench_init(1);
+//! let scratch = Scratch::new();
+//! let copy = scratch.join("copy");
+//!
+//! let load = source.load();
+//! source.tool("pg_basebackup").args(["-c", "fast", "-D"]).arg(&copy).run();
+//! load.stop();
+//!
+//! testkit::assert_backup_verifies(&copy);
+//! let mut restored = Cluster::recover(&copy);
+//! restored.assert_balances_agree();
+//! restored.assert_amcheck_passes();
+//! restored.stop();
+//! restored.assert_checksums_pass();
+//! ```
 
+mod builder;
+mod cleanup;
+mod cluster;
+mod disk;
+mod installation;
+mod judges;
+mod load;
+pub mod page_cache;
+mod process;
+mod scratch;
+mod sql;
+mod user;
+
+pub use builder::ClusterBuilder;
+pub use cleanup::Cleanup;
+pub use cluster::Cluster;
+pub use disk::{Disk, Filesystem, can_mount};
+pub use installation::{MAJORS, NEWEST_MAJOR, bin_dir, tool};
+pub use judges::assert_backup_verifies;
+pub use load::Load;
+pub use process::{Run, command, wait_until};
+pub use scratch::{Scratch, files_under};
+pub use user::{as_server_user, give_to_server_user, is_root, privileged, server_user};

@@ -1,0 +1,101 @@
+//! Creating a cluster with initdb.
+
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+
+use crate::{Cluster, NEWEST_MAJOR, Run};
+
+/// Describes a new cluster. Unless told otherwise it has the newest version, checksums, the
+/// default configuration, no TCP listener, and a trusted superuser named `postgres`.
+#[must_use]
+pub struct ClusterBuilder {
+    major: u32,
+    checksums: bool,
+    tcp: bool,
+    data_dir: Option<PathBuf>,
+    initdb_args: Vec<OsString>,
+    settings: Vec<(String, String)>,
+}
+
+impl Cluster {
+    /// Starts describing a new cluster.
+    pub fn builder() -> ClusterBuilder {
+        ClusterBuilder {
+            major: NEWEST_MAJOR,
+            checksums: true,
+            tcp: false,
+            data_dir: None,
+            initdb_args: Vec::new(),
+            settings: Vec::new(),
+        }
+    }
+}
+
+impl ClusterBuilder {
+    /// The PostgreSQL version.
+    pub fn major(mut self, major: u32) -> Self {
+        self.major = major;
+        self
+    }
+
+    /// Whether data pages have checksums.
+    pub fn checksums(mut self, on: bool) -> Self {
+        self.checksums = on;
+        self
+    }
+
+    /// Also listens on a free port of 127.0.0.1.
+    pub fn tcp(mut self) -> Self {
+        self.tcp = true;
+        self
+    }
+
+    /// Puts the data directory here (on a [`Disk`](crate::Disk), say), where it outlives the drop.
+    pub fn data_dir(mut self, path: impl Into<PathBuf>) -> Self {
+        self.data_dir = Some(path.into());
+        self
+    }
+
+    /// One more argument for initdb, such as `--wal-segsize=1`.
+    pub fn initdb_arg(mut self, argument: impl AsRef<OsStr>) -> Self {
+        self.initdb_args.push(argument.as_ref().to_owned());
+        self
+    }
+
+    /// One more line for postgresql.conf.
+    pub fn setting(mut self, name: &str, value: &str) -> Self {
+        self.settings.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Creates the cluster and leaves it stopped.
+    pub fn init(self) -> Cluster {
+        let throwaway = self.data_dir.is_none();
+        let mut cluster = Cluster::at(self.major, self.data_dir);
+        if self.tcp {
+            cluster.listen_on_loopback();
+        }
+        let mut initdb = cluster.tool("initdb");
+        initdb.args(["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C"]);
+        if throwaway {
+            initdb.arg("--no-sync");
+        }
+        if self.checksums {
+            initdb.arg("--data-checksums");
+        } else if self.major >= 18 {
+            initdb.arg("--no-data-checksums");
+        }
+        initdb.args(self.initdb_args).arg("-D").arg(cluster.data_dir()).run();
+        for (name, value) in &self.settings {
+            cluster.configure(name, value);
+        }
+        cluster
+    }
+
+    /// Creates the cluster and starts it.
+    pub fn start(self) -> Cluster {
+        let mut cluster = self.init();
+        cluster.start();
+        cluster
+    }
+}

@@ -1,0 +1,112 @@
+//! Small real filesystems on loop devices, to fill up or to cut the power to.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, io::Write};
+
+use crate::{Run, Scratch, privileged, server_user};
+
+/// Lazy, because after a kill a server may still be on its way out.
+const UNMOUNT_SCRIPT: &str = r#"umount --lazy "$1/mount" || sudo -n umount --lazy "$1/mount""#;
+
+/// Whether a [`Disk`] can be made. A test that needs one returns early when this is false.
+/// With `CI=true` it panics instead, so that CI never skips a test.
+pub fn can_mount() -> bool {
+    let obstacle = if privileged("true").try_run().is_err() {
+        "mounting an image needs root or passwordless sudo"
+    } else if !Path::new("/dev/loop-control").exists() {
+        "this machine has no loop devices"
+    } else {
+        return true;
+    };
+    assert!(!env::var("CI").is_ok_and(|value| value == "true"), "{obstacle}");
+    let thread = std::thread::current();
+    // Not eprintln!, which the harness hides when a test passes.
+    let _ = writeln!(std::io::stderr(), "skipping {}: {obstacle}", thread.name().unwrap_or("test"));
+    false
+}
+
+/// What to format a [`Disk`] with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filesystem {
+    /// With no blocks reserved, so it is full at the same point for root as for others.
+    Ext4,
+    /// Needs at least 300 MiB.
+    Xfs,
+    /// Needs at least 128 MiB.
+    Btrfs,
+}
+
+impl Filesystem {
+    fn mkfs(self) -> Command {
+        let (program, options): (_, &[&str]) = match self {
+            Self::Ext4 => ("mkfs.ext4", &["-m0", "-b4096"]),
+            Self::Xfs => ("mkfs.xfs", &[]),
+            Self::Btrfs => ("mkfs.btrfs", &[]),
+        };
+        let mut mkfs = privileged(program);
+        mkfs.arg("-q").args(options);
+        mkfs
+    }
+
+    /// Rare background commits keep a missing sync from going unnoticed.
+    fn mount_options(self) -> &'static str {
+        match self {
+            Self::Ext4 => "loop,commit=300,noauto_da_alloc,noinit_itable",
+            Self::Xfs => "loop,nouuid",
+            Self::Btrfs => "loop,commit=300",
+        }
+    }
+}
+
+/// A mounted image whose root belongs to the server's user. Call [`can_mount`] first.
+pub struct Disk {
+    filesystem: Filesystem,
+    image: PathBuf,
+    mount_point: PathBuf,
+    _scratch: Scratch,
+}
+
+impl Disk {
+    /// Formats and mounts a sparse image.
+    pub fn new(filesystem: Filesystem, size_mib: u64) -> Self {
+        let scratch = Scratch::with_cleanup(UNMOUNT_SCRIPT);
+        let image = scratch.join("image");
+        File::create(&image)
+            .and_then(|file| file.set_len(size_mib << 20))
+            .expect("cannot create a disk image");
+        filesystem.mkfs().arg(&image).run();
+
+        let mount_point = scratch.create_dir("mount");
+        let disk = Self { filesystem, image, mount_point, _scratch: scratch };
+        disk.mount();
+        let user = server_user();
+        privileged("chown").arg(format!("{}:{}", user.uid, user.gid)).arg(disk.path()).run();
+        Command::new("sync").arg("--file-system").arg(disk.path()).run();
+        disk
+    }
+
+    /// Where the image is mounted, before and after a power cut.
+    pub fn path(&self) -> &Path {
+        &self.mount_point
+    }
+
+    /// Loses whatever has not reached the device: copies the image without syncing it, and mounts
+    /// the copy in its place. First stop every process that uses the disk.
+    pub fn power_cut(&mut self) {
+        let survivor = self.image.with_extension("cut");
+        Command::new("cp").arg("--sparse=always").arg(&self.image).arg(&survivor).run();
+        // A child that another test thread is just starting may briefly hold one of our files.
+        crate::wait_until("the disk is no longer in use", || {
+            privileged("umount").arg(self.path()).try_run().is_ok()
+        });
+        fs::rename(&survivor, &self.image).expect("cannot replace the disk image");
+        self.mount();
+    }
+
+    fn mount(&self) {
+        let options = self.filesystem.mount_options();
+        privileged("mount").args(["-o", options]).arg(&self.image).arg(self.path()).run();
+    }
+}

@@ -1,0 +1,82 @@
+//! Setting and seeing what the kernel's page cache holds.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::ptr;
+
+use rustix::fs::{Advice, fadvise};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::files_under;
+
+/// The size in bytes of the pages that [`resident_pages`] reports.
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
+/// Writes out and drops every cached page of a file, or of all files under a folder.
+pub fn evict(root: &Path) {
+    // One sync for the filesystem leaves the syncs of thousands of files with nothing to wait for.
+    let _ = File::open(root).map(rustix::fs::syncfs);
+    for path in files_under(root) {
+        let evicted = File::open(&path).and_then(|file| {
+            file.sync_data()?;
+            Ok(fadvise(&file, 0, None, Advice::DontNeed)?)
+        });
+        match evicted {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                panic!("cannot evict {}: {error}", path.display())
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Reads a whole file into the cache.
+pub fn warm(path: &Path) {
+    warm_range(path, 0..u64::MAX);
+}
+
+/// Reads these bytes of a file into the cache, and no others.
+pub fn warm_range(path: &Path, bytes: Range<u64>) {
+    let read = || -> io::Result<()> {
+        let file = File::open(path)?;
+        fadvise(&file, 0, None, Advice::Random)?; // turns read-ahead off
+        let end = bytes.end.min(file.metadata()?.len());
+        let mut buffer = vec![0; end.min(1 << 20) as usize];
+        for offset in (bytes.start..end).step_by(1 << 20) {
+            let length = (end - offset).min(buffer.len() as u64) as usize;
+            file.read_exact_at(&mut buffer[..length], offset)?;
+        }
+        Ok(())
+    };
+    read().unwrap_or_else(|error| panic!("cannot read {}: {error}", path.display()));
+}
+
+/// For each page of a file, whether it is cached. The kernel answers truthfully only to a user
+/// who may write to the file.
+pub fn resident_pages(path: &Path) -> Vec<bool> {
+    mincore(path).unwrap_or_else(|error| panic!("cannot inspect {}: {error}", path.display()))
+}
+
+fn mincore(path: &Path) -> io::Result<Vec<bool>> {
+    let file = File::open(path)?;
+    let length = file.metadata()?.len() as usize;
+    if length == 0 {
+        return Ok(Vec::new());
+    }
+    let mut flags = vec![0u8; length.div_ceil(page_size())];
+    // SAFETY: the mapping is new, never dereferenced, and unmapped here; `flags` has one byte for
+    // each of its pages.
+    unsafe {
+        let map = mmap(ptr::null_mut(), length, ProtFlags::READ, MapFlags::SHARED, &file, 0)?;
+        let failure =
+            (libc::mincore(map, length, flags.as_mut_ptr()) != 0).then(io::Error::last_os_error);
+        munmap(map, length)?;
+        failure.map_or(Ok(()), Err)?;
+    }
+    Ok(flags.into_iter().map(|flag| flag & 1 == 1).collect())
+}

@@ -1,0 +1,58 @@
+//! Running programs and waiting for things.
+
+use std::ffi::OsStr;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+/// Generous, because tests share a small machine; only a failing test waits this long.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
+
+/// A command that inherits no `PG*` variable (`PGQUIET_*` included), and whose default host does
+/// not exist, so that it cannot reach a server by accident.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
+        command.env_remove(name);
+    }
+    command.env("PGHOST", "/nonexistent");
+    command
+}
+
+/// Runs a [`Command`] to its end.
+pub trait Run {
+    /// Standard output without its last newlines, or on failure a report with all the output.
+    fn try_run(&mut self) -> Result<String, String>;
+
+    /// Like [`Run::try_run`], but panics on failure.
+    #[track_caller]
+    fn run(&mut self) -> String {
+        match self.try_run() {
+            Ok(output) => output,
+            Err(report) => panic!("{report}"),
+        }
+    }
+}
+
+impl Run for Command {
+    fn try_run(&mut self) -> Result<String, String> {
+        let output = self.output().map_err(|error| format!("cannot run {self:?}: {error}"))?;
+        let stdout = String::from_utf8_lossy(&output.stdout);
+        if output.status.success() {
+            return Ok(stdout.trim_end_matches('\n').to_owned());
+        }
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let (program, arguments) = (self.get_program(), self.get_args().collect::<Vec<_>>());
+        Err(format!("{program:?} {arguments:?} failed ({})\n{stdout}{stderr}", output.status))
+    }
+}
+
+/// Polls until `done`, and panics after three minutes. `what` completes "waiting until ...".
+#[track_caller]
+pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !done() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(25));
+    }
+}

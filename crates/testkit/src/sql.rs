@@ -1,0 +1,73 @@
+//! Talking to a cluster through psql.
+
+use std::io::{Seek, Write};
+use std::process::Command;
+
+use crate::{Cluster, Run, wait_until};
+
+impl Cluster {
+    /// Runs a psql script in the `postgres` database, each statement in its own transaction.
+    /// Returns the rows, one to a line, with `|` between columns.
+    #[track_caller]
+    pub fn sql(&self, script: &str) -> String {
+        self.sql_in("postgres", script)
+    }
+
+    /// Like [`Cluster::sql`], in another database.
+    #[track_caller]
+    pub fn sql_in(&self, database: &str, script: &str) -> String {
+        match self.psql(script).env("PGDATABASE", database).try_run() {
+            Ok(rows) => rows,
+            Err(report) => panic!("{report}in: {script}"),
+        }
+    }
+
+    /// Like [`Cluster::sql`], for a script that may fail.
+    pub fn try_sql(&self, script: &str) -> Result<String, String> {
+        self.psql(script).try_run()
+    }
+
+    fn psql(&self, script: &str) -> Command {
+        // A file rather than a pipe, so that a long script cannot deadlock with its output.
+        let mut input = tempfile::tempfile().expect("cannot create a temporary file");
+        input.write_all(script.as_bytes()).and_then(|()| input.rewind()).expect("cannot save SQL");
+        let mut psql = self.tool("psql");
+        psql.args(["-XqAt", "--no-password", "--set=ON_ERROR_STOP=1", "--file=-"]).stdin(input);
+        psql.env("PGCLIENTENCODING", "UTF8");
+        psql
+    }
+
+    /// Waits until a query returns true. Errors count as "not yet", unless the server has exited.
+    #[track_caller]
+    pub fn wait_for(&self, query: &str) {
+        wait_until(&format!("this is true: {query}"), || {
+            assert!(self.postmaster_pid().is_some(), "the server exited before: {query}");
+            self.try_sql(query).is_ok_and(|answer| answer == "t")
+        });
+    }
+
+    /// Waits until recovery has ended.
+    #[track_caller]
+    pub fn wait_for_promotion(&self) {
+        self.wait_for("SELECT NOT pg_is_in_recovery()");
+    }
+
+    /// Waits until this standby has replayed all that `primary` has flushed so far.
+    #[track_caller]
+    pub fn catch_up_with(&self, primary: &Cluster) {
+        let lsn = primary.sql("SELECT pg_current_wal_flush_lsn()");
+        self.wait_for(&format!("SELECT pg_last_wal_replay_lsn() >= '{lsn}'"));
+    }
+
+    /// The timeline that this primary writes to.
+    pub fn timeline(&self) -> u32 {
+        let segment = self.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
+        u32::from_str_radix(&segment[..8], 16).expect("a segment's name starts with its timeline")
+    }
+
+    /// The first file of a table or index in the `postgres` database.
+    pub fn relation_path(&self, relation: &str) -> std::path::PathBuf {
+        let literal = relation.replace('\'', "''");
+        self.data_dir().join(self.sql(&format!("SELECT pg_relation_filepath('{literal}')")))
+    }
+}
