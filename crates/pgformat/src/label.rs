@@ -1,0 +1,124 @@
+//! The two texts that the server returns when a backup stops: `backup_label` and `tablespace_map`.
+
+use crate::fields::{hexadecimal, positive_decimal, split_at_first};
+use crate::{Error, Lsn, Result, Timeline};
+
+/// The parts of `backup_label` that say where replay begins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct BackupLabel {
+    pub start_lsn: Lsn,
+    pub timeline: Timeline,
+    pub from_standby: bool,
+}
+
+impl BackupLabel {
+    pub fn parse(bytes: &[u8]) -> Result<BackupLabel> {
+        // The timeline is taken from the segment name, as recovery does: the `START TIMELINE` line
+        // comes after free text, which can imitate it.
+        let (start_lsn, timeline) = field(bytes, "START WAL LOCATION", |value| {
+            let (lsn, segment) = value.strip_suffix(')')?.split_once(" (file ")?;
+            Some((lsn.parse().ok()?, Timeline(hexadecimal(segment.get(..8)?)?)))
+        })?;
+        let from_standby = field(bytes, "BACKUP FROM", |value| match value {
+            "primary" => Some(false),
+            "standby" => Some(true),
+            _ => None,
+        })?;
+        Ok(BackupLabel { start_lsn, timeline, from_standby })
+    }
+}
+
+/// Where the checkpoint record named by a `backup_label` begins.
+///
+/// Recovery cannot start without that record, and the stop LSN need not cover it: a standby that
+/// was started from a cleanly stopped directory reports a stop LSN equal to this position until it
+/// first writes a page or makes a restartpoint.
+pub fn checkpoint_location(label: &[u8]) -> Result<Lsn> {
+    field(label, "CHECKPOINT LOCATION", |value| value.parse().ok())
+}
+
+fn field<T>(label: &[u8], key: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+    let invalid = |found| Error::invalid("backup_label", format!("a valid {key} line"), found);
+    let text = String::from_utf8_lossy(label);
+    let value = text
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(": "))
+        .ok_or_else(|| invalid("none".to_owned()))?;
+    parse(value).ok_or_else(|| invalid(format!("{value:?}")))
+}
+
+/// The OID and location of each tablespace in a `tablespace_map`, with escapes removed.
+pub fn parse_tablespace_map(bytes: &[u8]) -> Result<Vec<(u32, Vec<u8>)>> {
+    let invalid = |expected, line: &[u8]| {
+        Error::invalid("tablespace_map", expected, format!("\"{}\"", line.escape_ascii()))
+    };
+    let mut tablespaces = Vec::new();
+    let mut line = Vec::new();
+    let mut escaped = false;
+    for &byte in bytes {
+        match byte {
+            _ if escaped => {
+                line.push(byte);
+                escaped = false;
+            }
+            b'\\' => escaped = true,
+            b'\n' | b'\r' if line.is_empty() => {}
+            b'\n' | b'\r' => {
+                let (oid, location) = split_at_first(&line, b' ');
+                let (Some(oid), Some(location @ [_, ..])) = (positive_decimal(oid), location)
+                else {
+                    return Err(invalid("an OID, a space and a path", &line));
+                };
+                tablespaces.push((oid, location.to_vec()));
+                line.clear();
+            }
+            _ => line.push(byte),
+        }
+    }
+    if escaped || !line.is_empty() {
+        return Err(invalid("a newline after the last line", &line));
+    }
+    Ok(tablespaces)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LABEL: &[u8] = b"START WAL LOCATION: 1/2000028 (file 0000001A0000000100000002)\n\
+        CHECKPOINT LOCATION: 1/2000060\nBACKUP METHOD: streamed\nBACKUP FROM: standby\n\
+        START TIME: 2026-01-01 00:00:00 UTC\nLABEL: \xff\nBACKUP FROM: primary\nSTART TIMELINE: 9\n\
+        START TIMELINE: 26\n";
+
+    #[test]
+    fn free_text_in_a_label_cannot_change_its_meaning() {
+        let expected = BackupLabel {
+            start_lsn: Lsn(0x1_0200_0028),
+            timeline: Timeline(26),
+            from_standby: true,
+        };
+        assert_eq!(BackupLabel::parse(LABEL), Ok(expected));
+        assert_eq!(checkpoint_location(LABEL), Ok(Lsn(0x1_0200_0060)));
+    }
+
+    #[test]
+    fn a_cut_label_is_refused() {
+        for length in [0, 30, 62, 130] {
+            assert!(BackupLabel::parse(&LABEL[..length]).is_err(), "{length}");
+        }
+    }
+
+    #[test]
+    fn tablespace_locations_are_unescaped() {
+        let map = parse_tablespace_map(b"7 /a b\r\n8 /x\\\ny\\\\\xff\n").unwrap();
+        assert_eq!(map, [(7, b"/a b".to_vec()), (8, b"/x\ny\\\xff".to_vec())]);
+        assert_eq!(parse_tablespace_map(b""), Ok(Vec::new()));
+    }
+
+    #[test]
+    fn malformed_tablespace_maps_are_refused() {
+        for map in ["7 /a", "7\n", "7 \n", "x /a\n", "7 /a\n\\", "4294967296 /a\n"] {
+            assert!(parse_tablespace_map(map.as_bytes()).is_err(), "{map:?}");
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! How the files of tables and indexes are named.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Major;
+use crate::fields::{is_digits, positive_decimal, split_at_first};
+
+const DEFAULT_TABLESPACE: u32 = 1663;
+const GLOBAL_TABLESPACE: u32 = 1664;
+
+/// One of the parallel sets of pages that make up a relation.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Fork {
+    #[serde(rename = "main")]
+    Main,
+    #[serde(rename = "fsm")]
+    FreeSpace,
+    #[serde(rename = "vm")]
+    Visibility,
+    #[serde(rename = "init")]
+    Init,
+}
+
+impl Fork {
+    /// Indexed by the fork number in WAL records.
+    pub(crate) const ALL: [Fork; 4] = [Fork::Main, Fork::FreeSpace, Fork::Visibility, Fork::Init];
+
+    fn name(self) -> &'static str {
+        match self {
+            Fork::Main => "main",
+            Fork::FreeSpace => "fsm",
+            Fork::Visibility => "vm",
+            Fork::Init => "init",
+        }
+    }
+
+    /// The main fork is never spelled out in a file name.
+    fn from_suffix(suffix: Option<&[u8]>) -> Option<Fork> {
+        let Some(suffix) = suffix else { return Some(Fork::Main) };
+        Fork::ALL.into_iter().find(|&fork| fork != Fork::Main && fork.name().as_bytes() == suffix)
+    }
+}
+
+impl fmt::Display for Fork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A relation's storage, numbered as in WAL records.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RelationId {
+    pub tablespace: u32,
+    /// Zero for a shared catalog.
+    pub database: u32,
+    /// The relfilenode, which need not be the relation's OID.
+    pub number: u32,
+}
+
+/// One segment file of one fork.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RelationFile {
+    pub relation: RelationId,
+    pub fork: Fork,
+    pub segment: u32,
+}
+
+impl RelationFile {
+    /// Reads a path relative to the data directory. Only a name that the server itself could have
+    /// chosen counts, so that a stray copy such as `16384.bak` is never judged as pages.
+    pub fn parse(path: &[u8]) -> Option<RelationFile> {
+        let (tablespace, database, name) = locate(path)?;
+        let (number, fork, segment) = parse_name(name)?;
+        Some(RelationFile { relation: RelationId { tablespace, database, number }, fork, segment })
+    }
+}
+
+/// Whether a path relative to the data directory is a file of a temporary relation.
+pub fn is_temporary(path: &[u8]) -> bool {
+    let Some((_, 1.., [b't', name @ ..])) = locate(path) else { return false };
+    let (backend, name) = split_at_first(name, b'_');
+    is_digits(backend) && name.and_then(parse_name).is_some()
+}
+
+/// The subdirectory of a tablespace's location that belongs to clusters of this version.
+pub fn tablespace_directory(major: Major, catalog_version: u32) -> String {
+    format!("PG_{major}_{catalog_version}")
+}
+
+/// The tablespace, database and name of a file in a directory that holds relations.
+fn locate(path: &[u8]) -> Option<(u32, u32, &[u8])> {
+    let components: Vec<&[u8]> = path.split(|&byte| byte == b'/').collect();
+    match components[..] {
+        [b"global", name] => Some((GLOBAL_TABLESPACE, 0, name)),
+        [b"base", database, name] => Some((DEFAULT_TABLESPACE, positive_decimal(database)?, name)),
+        [b"pg_tblspc", tablespace, version, database, name] => {
+            let (major, catalog_version) = split_at_first(version.strip_prefix(b"PG_")?, b'_');
+            positive_decimal(major).and(positive_decimal(catalog_version?))?;
+            Some((positive_decimal(tablespace)?, positive_decimal(database)?, name))
+        }
+        _ => None,
+    }
+}
+
+/// Reads `<number>[_<fork>][.<segment>]`.
+fn parse_name(name: &[u8]) -> Option<(u32, Fork, u32)> {
+    let (stem, segment) = split_at_first(name, b'.');
+    let (number, fork) = split_at_first(stem, b'_');
+    let segment = segment.map_or(Some(0), positive_decimal)?;
+    Some((positive_decimal(number)?, Fork::from_suffix(fork)?, segment))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_from_the_server_are_understood() {
+        for (path, tablespace, database, number, fork, segment) in [
+            ("global/1262", 1664, 0, 1262, Fork::Main, 0),
+            ("base/5/16384_vm.2", 1663, 5, 16384, Fork::Visibility, 2),
+            ("base/5/4294967295_fsm", 1663, 5, u32::MAX, Fork::FreeSpace, 0),
+            ("pg_tblspc/9/PG_17_202406281/5/7_init", 9, 5, 7, Fork::Init, 0),
+        ] {
+            let relation = RelationId { tablespace, database, number };
+            let expected = RelationFile { relation, fork, segment };
+            assert_eq!(RelationFile::parse(path.as_bytes()), Some(expected));
+        }
+    }
+
+    #[test]
+    fn lookalikes_are_not_relation_files() {
+        let names = "1.bak 01 0 1.0 1.01 1. 1_ 1_main 1_vm_vm 1.1_vm +1 4294967296 t3_1 PG_VERSION";
+        let paths = "base/1 base/05/1 /base/5/1 base/5/1/ pg_xact/1 pg_tblspc/9/old/5/1 global/5/1";
+        let names = names.split(' ').map(|name| format!("base/5/{name}"));
+        for path in names.chain(paths.split(' ').map(String::from)) {
+            assert_eq!(RelationFile::parse(path.as_bytes()), None, "{path}");
+        }
+    }
+
+    #[test]
+    fn temporary_relations_are_found_only_in_database_directories() {
+        for path in ["base/5/t0_16384", "base/5/t3_1_fsm.1", "pg_tblspc/9/PG_14_1/5/t3_1"] {
+            assert!(is_temporary(path.as_bytes()), "{path}");
+        }
+        for path in
+            ["t3_1", "global/t3_1", "base/5/t3", "base/5/t_1", "base/5/t3_1.bak", "base/5/1"]
+        {
+            assert!(!is_temporary(path.as_bytes()), "{path}");
+        }
+    }
+
+    #[test]
+    fn forks_are_stored_under_their_display_names() {
+        for fork in Fork::ALL {
+            assert_eq!(serde_json::to_value(fork).unwrap(), fork.to_string());
+        }
+    }
+}
