@@ -1,0 +1,155 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: enters the checkout, and installs what a machine lacks.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# A server that root starts runs as another user, who must be able to read the tools.
+umask 022
+PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/sbin:/sbin
+
+MAJORS=(18 17 16 15 14)
+# Not in the checkout, which that other user may be unable to enter.
+TOOLS=/var/tmp/pgquiet-tools-$EUID
+# A conda client that pip can install.
+RATTLER='py-rattler==0.30.*'
+
+say() { printf '\n==> %s\n' "$*" >&2; }
+die() { printf '%s: %s\n' "${0##*/}" "$*" >&2; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+can_be_root() { ((EUID == 0)) || { have sudo && { sudo -n true 2>/dev/null || { [[ -t 0 ]] && sudo -v; }; }; }; }
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
+# Returns 1 where there is no apt or no way to be root, so that the caller can try something else.
+apt_install() {
+    have apt-get && can_be_root || return 1
+    say "Installing $*"
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    # One unreachable source fails the update, though the others may have all that we need.
+    as_root "${apt[@]}" update >&2 || true
+    as_root "${apt[@]}" install -y --no-install-recommends "$@" >&2 || die "cannot install $*"
+}
+
+# Anyone can create this name in /var/tmp, and we are about to run what is in it.
+claim_tools_folder() {
+    mkdir "$TOOLS" 2>/dev/null || true
+    [[ -d $TOOLS && ! -L $TOOLS && -O $TOOLS ]] ||
+        die "$TOOLS is not a folder of your own; have its owner or root remove it"
+    [[ -z $(find "$TOOLS" -maxdepth 0 -perm /022) ]] ||
+        die "other users can write to $TOOLS; remove it and run this again"
+}
+
+# install_once NAME COMMAND...: fills $TOOLS/NAME with `COMMAND... FOLDER`. What is installed there
+# cannot be moved into place afterwards, so a marker tells a whole folder from an interrupted one.
+install_once() {
+    local folder=$TOOLS/$1 lock
+    shift
+    claim_tools_folder
+    exec {lock}>"$folder.lock"
+    flock "$lock"
+    if [[ ! -e $folder/.complete ]]; then
+        say "Installing $folder"
+        rm -rf "$folder"
+        "$@" "$folder" >&2
+        touch "$folder/.complete"
+    fi
+    exec {lock}>&-
+}
+
+# pip_install PACKAGE... FOLDER
+pip_install() {
+    local folder=${!#} packages=("${@:1:$#-1}")
+    python3 -c 'import ensurepip' 2>/dev/null || apt_install python3 python3-venv ca-certificates ||
+        die "Python's venv is needed; as root, run: apt-get install python3-venv"
+    python3 -m venv "$folder"
+    "$folder/bin/pip" install --quiet --disable-pip-version-check "${packages[@]}"
+}
+
+# conda_install PACKAGE... FOLDER
+conda_install() {
+    local folder=${!#} packages=("${@:1:$#-1}")
+    if have micromamba; then
+        micromamba create --quiet --yes --prefix "$folder" --override-channels \
+            --channel conda-forge "${packages[@]}"
+    else
+        install_once rattler pip_install "$RATTLER"
+        "$TOOLS/rattler/bin/python" scripts/conda_install.py "$folder" "${packages[@]}"
+    fi
+}
+
+# need_postgres MAJOR...: puts each in $TOOLS/pg<major>, unless PGQUIET_TEST_PG names other servers.
+need_postgres() {
+    local major
+    for major; do
+        if [[ -n ${PGQUIET_TEST_PG:-} ]]; then
+            [[ -x $PGQUIET_TEST_PG/pg$major/bin/postgres ]] ||
+                die "there is no $PGQUIET_TEST_PG/pg$major/bin/postgres; unset PGQUIET_TEST_PG to have it installed"
+        else
+            install_once "pg$major" conda_install "postgresql=$major"
+        fi
+    done
+}
+
+have_libpq() { pkg-config --exists libpq 2>/dev/null; }
+
+need_build_tools() {
+    have cargo || die "cargo is not on PATH; install Rust first"
+    local missing=()
+    have cc || missing+=(gcc libc6-dev)
+    have pkg-config || missing+=(pkg-config)
+    have_libpq || missing+=(libpq-dev)
+    if ((${#missing[@]} == 0)) || apt_install "${missing[@]}"; then
+        return
+    fi
+
+    have cc || die "a C compiler is needed; as root, run: apt-get install ${missing[*]}"
+    if ! have_libpq; then
+        # Without root, link to conda-forge's libpq where it lies.
+        install_once libpq conda_install libpq
+        export PQ_LIB_DIR=$TOOLS/libpq/lib
+        export RUSTFLAGS="${RUSTFLAGS:-} -C link-arg=-Wl,-rpath,$PQ_LIB_DIR"
+        export RUSTDOCFLAGS="${RUSTDOCFLAGS:-} -C link-arg=-Wl,-rpath,$PQ_LIB_DIR"
+    fi
+}
+
+# Without root the tests that mount images cannot run anyway, and say so themselves.
+need_filesystem_tools() {
+    local missing=()
+    have mount || missing+=(mount)
+    have mkfs.ext4 || missing+=(e2fsprogs)
+    have mkfs.xfs || missing+=(xfsprogs)
+    have mkfs.btrfs || missing+=(btrfs-progs)
+    ((${#missing[@]} == 0)) || apt_install "${missing[@]}" || true
+}
+
+need_python() {
+    have python3 || apt_install python3 || die "Python is needed; as root, run: apt-get install python3"
+}
+
+# build_release PACKAGE...: also sets RELEASE to the folder of the programs.
+build_release() {
+    need_build_tools
+    say "Building $*"
+    cargo build --release --locked "${@/#/--package=}"
+    RELEASE=$(cargo metadata --no-deps --format-version 1 |
+        sed 's/.*"target_directory":"\([^"]*\)".*/\1/')/release
+    export RELEASE
+}
+
+# Prints the folder of the newest supported server that is already on this machine, if any.
+find_postgres() {
+    local major bin
+    claim_tools_folder
+    for major in "${MAJORS[@]}"; do
+        local places=("/usr/lib/postgresql/$major/bin" "/usr/pgsql-$major/bin")
+        [[ ! -e $TOOLS/pg$major/.complete ]] || places+=("$TOOLS/pg$major/bin")
+        [[ -z ${PGQUIET_TEST_PG:-} ]] || places+=("$PGQUIET_TEST_PG/pg$major/bin")
+        for bin in "${places[@]}"; do
+            if [[ -x $bin/postgres && -x $bin/pgbench ]]; then
+                echo "$bin"
+                return
+            fi
+        done
+    done
+}
