@@ -28,15 +28,6 @@ impl BackupLabel {
     }
 }
 
-/// Where the checkpoint record named by a `backup_label` begins.
-///
-/// Recovery cannot start without that record, and the stop LSN need not cover it: a standby that
-/// was started from a cleanly stopped directory reports a stop LSN equal to this position until it
-/// first writes a page or makes a restartpoint.
-pub fn checkpoint_location(label: &[u8]) -> Result<Lsn> {
-    field(label, "CHECKPOINT LOCATION", |value| value.parse().ok())
-}
-
 fn field<T>(label: &[u8], key: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
     let invalid = |found| Error::invalid("backup_label", format!("a valid {key} line"), found);
     let text = String::from_utf8_lossy(label);
@@ -98,7 +89,6 @@ mod tests {
             from_standby: true,
         };
         assert_eq!(BackupLabel::parse(LABEL), Ok(expected));
-        assert_eq!(checkpoint_location(LABEL), Ok(Lsn(0x1_0200_0060)));
     }
 
     #[test]

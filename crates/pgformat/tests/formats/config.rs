@@ -1,0 +1,166 @@
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use pgformat::config::Syntax::{Authentication, Settings};
+use pgformat::config::{Files, Portable, Syntax, make_portable};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+struct Memory(BTreeMap<PathBuf, Vec<u8>>);
+
+impl Files for Memory {
+    fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
+        self.0.get(path).cloned().ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn list(&mut self, directory: &Path) -> io::Result<Vec<PathBuf>> {
+        Ok(self.0.keys().rev().filter(|path| path.parent() == Some(directory)).cloned().collect())
+    }
+}
+
+/// Starts from the first file, for a data directory of `/data`.
+fn portable<T: AsRef<[u8]>>(syntax: Syntax, files: &[(&str, T)]) -> Portable {
+    let mut memory =
+        Memory(files.iter().map(|(path, text)| (path.into(), text.as_ref().into())).collect());
+    make_portable(&mut memory, Path::new(files[0].0), syntax, Path::new("/data")).unwrap()
+}
+
+fn active_lines(portable: &Portable) -> Vec<&str> {
+    str::from_utf8(&portable.text).unwrap().lines().filter(|line| !line.starts_with('#')).collect()
+}
+
+#[test]
+fn includes_are_inlined_in_the_servers_order() {
+    let result = portable(
+        Settings,
+        &[
+            ("/data/main", "a=1\r\nINCLUDE_DIR = 'd' # why\r\ninclude_if_exists 'absent'\nf=1"),
+            ("/data/d/B.conf", "b=1"),
+            ("/data/d/a.conf", "c=1\ninclude '../it''s\\n\\101'\ne=1\n"),
+            ("/data/it's\nA", "d=1"),
+            ("/data/d/.hidden.conf", "x=1"),
+            ("/data/d/other.txt", "x=1"),
+        ],
+    );
+    assert_eq!(active_lines(&result), ["a=1", "b=1", "c=1", "d=1", "e=1", "f=1"]);
+    assert!(result.self_contained && result.warnings.is_empty(), "{result:?}");
+}
+
+#[test]
+fn settings_that_name_the_source_are_commented_out() {
+    for line in [
+        "\tData_Directory'/data'",
+        "hba_file = hba",
+        "config_file 'x'",
+        "ident_file='x'#",
+        "external_pid_file = '/run/x'",
+        "stats_temp_directory = '\\057run'",
+    ] {
+        let result = portable(Settings, &[("/data/main", line)]);
+        assert_eq!(result.text, format!("#{line}\n").as_bytes());
+        assert!(!result.self_contained && result.warnings.is_empty(), "{result:?}");
+    }
+    let kept = b"stats_temp_directory = 'tmp'\nx.data_directory = '\xff'\n# hba_file = 'x'\n";
+    let result = portable(Settings, &[("/data/main", kept)]);
+    assert_eq!((&result.text[..], result.self_contained), (&kept[..], true));
+}
+
+#[test]
+fn anything_that_a_copy_would_not_find_is_not_self_contained() {
+    for (main, target, found_at) in [
+        ("/etc/main", "x", "/etc/x"),
+        ("/database/main", "x", "/database/x"),
+        ("/data/main", "/data/x", "/data/x"),
+        ("/data/main", "../data/x", "/data/x"),
+        ("/data/main", "pg_stat_tmp/x", "/data/pg_stat_tmp/x"),
+    ] {
+        let result =
+            portable(Settings, &[(main, &*format!("include '{target}'")), (found_at, "a=1")]);
+        assert_eq!(
+            (active_lines(&result), result.self_contained),
+            (vec!["a=1"], false),
+            "{target}"
+        );
+    }
+}
+
+#[test]
+fn lines_that_would_stop_the_server_are_left_out_with_a_warning() {
+    for (line, warning) in [
+        ("include 'absent'", "/data/absent"),
+        ("include 'main'", "includes itself"),
+        ("include_dir ' '", "empty"),
+        ("data_directory = '/data", "line 2 of"),
+    ] {
+        let result = portable(Settings, &[("/data/main", format!("a=1\n{line}\n"))]);
+        assert_eq!((active_lines(&result), result.self_contained), (vec!["a=1"], false));
+        assert!(matches!(&result.warnings[..], [only] if only.contains(warning)), "{result:?}");
+    }
+}
+
+#[test]
+fn includes_stop_at_the_servers_depth_limit() {
+    let names: Vec<String> = (0..13).map(|depth| format!("/data/{depth}")).collect();
+    let text = |depth| format!("a={depth}\ninclude '{}'", depth + 1);
+    let files: Vec<_> =
+        names.iter().enumerate().map(|(depth, name)| (&**name, text(depth))).collect();
+    let result = portable(Settings, &files);
+    assert_eq!(active_lines(&result).last(), Some(&"a=10"));
+    assert_eq!(result.warnings.len(), 1);
+}
+
+#[test]
+fn an_unreadable_main_file_is_an_error() {
+    let result =
+        make_portable(&mut Memory(BTreeMap::new()), Path::new("/x"), Settings, Path::new("/d"));
+    assert!(result.unwrap_err().to_string().contains("\"/x\""));
+}
+
+#[test]
+fn continuations_neither_hide_an_include_nor_leak_out_of_a_file() {
+    let result = portable(
+        Authentication,
+        &[
+            (
+                "/data/hba",
+                "inc\\\r\nlude \"a \"\"b\" # why\n# off \\\ninclude absent\nlocal all all reject",
+            ),
+            ("/data/a \"b", "local all \\\nme trust \\"),
+        ],
+    );
+    let expected = ["local all \\", "me trust \\", "", "include absent", "local all all reject"];
+    assert_eq!(active_lines(&result), expected);
+    assert!(result.self_contained && result.warnings.is_empty(), "{result:?}");
+}
+
+#[test]
+fn name_lists_get_a_warning_unless_the_original_can_be_used() {
+    for (file, users, warnings) in [
+        ("/data/hba", "@admins", 0),
+        ("/data/hba", "@/etc/admins", 1),
+        ("/etc/hba", "me,@admins", 1),
+        ("/etc/hba", "\"@admins\"", 0),
+    ] {
+        let result = portable(Authentication, &[(file, format!("local all {users} trust # @x"))]);
+        assert_eq!(result.warnings.len(), warnings, "{result:?}");
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn portable_text_needs_no_further_change(
+        texts in vec(vec(select(vec![
+            &b"include "[..], b"include_dir ", b"include 'b'\n", b"include b\n", b"hba_file", b"b", b"=", b" ",
+            b"'", b"\"", b"\\", b"\n", b"\r", b"#", b",", b".", b"7", b"\xff", b"\0",
+        ]), 0..25), 2),
+        syntax in select(vec![Settings, Authentication]),
+    ) {
+        let once = portable(syntax, &[("/etc/a", texts[0].concat()), ("/etc/b", texts[1].concat())]);
+        let twice = portable(syntax, &[("/data/a", &once.text)]);
+        prop_assert_eq!(twice, Portable { text: once.text, self_contained: true, warnings: Vec::new() });
+    }
+}
