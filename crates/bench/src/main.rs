@@ -1,1 +1,52 @@
-fn main() {}
+//! Benchmarks pgquiet beside pg_basebackup and pgBackRest, by the method in `bench/README.md`.
+//!
+//! Every tool is a black box. Markdown tables go to standard output, each run's result to
+//! standard error, and the raw figures to a JSON file in the work folder.
+
+mod cache;
+mod cgroup;
+mod chart;
+mod dataset;
+mod idle;
+mod lab;
+mod latency;
+mod machine;
+mod measure;
+mod options;
+mod rows;
+mod samples;
+mod saturated;
+mod select_load;
+mod speed;
+mod table;
+mod working_set;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::lab::Lab;
+use crate::options::{Options, Part, Suite};
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let (suite, parts) = (options.suite, options.parts());
+    let mut lab = Lab::open(options)?;
+    println!("{}", lab.description);
+
+    if matches!(suite, Suite::Speed | Suite::All) {
+        speed::run(&lab)?;
+    }
+    if matches!(suite, Suite::Cache | Suite::All) {
+        cache::run(&lab)?;
+    }
+    for part in parts {
+        match part {
+            Part::Latency => latency::compare_tools(&lab)?,
+            Part::Budget => latency::compare_budgets(&lab)?,
+            Part::Idle => idle::run(&lab)?,
+            Part::Saturated => saturated::run(&lab)?,
+            Part::WorkingSet => working_set::run(&mut lab)?,
+        }
+    }
+    lab.close()
+}

@@ -1,0 +1,152 @@
+//! Transaction latency during a backup, as `bench/impact` measures it.
+
+use std::fs;
+
+use anyhow::{Context, Error, Result};
+use serde::Deserialize;
+use testkit::Run;
+
+use crate::chart::{self, Trace};
+use crate::lab::Lab;
+use crate::rows::{Contender, Row, wrap};
+use crate::samples::Samples;
+use crate::table;
+
+const TOOL_RUNS: u32 = 5;
+const BUDGET_RUNS: u32 = 3;
+const METHOD: &str = "500 write transactions a second, tables warm, repository on the database's \
+                      disk. Latency counts from each transaction's scheduled start.";
+
+#[derive(Deserialize)]
+struct Impact {
+    seconds: f64,
+    alone: Latencies,
+    during: Latencies,
+}
+
+#[derive(Deserialize)]
+struct Latencies {
+    p95_ms: f64,
+    p99_ms: f64,
+    max_ms: f64,
+    slow_percent: f64,
+}
+
+pub fn compare_tools(lab: &Lab) -> Result<()> {
+    let contenders = Contender::control_and(lab.rows.iter().copied());
+    let mut samples = Samples::new(lab, "latency");
+    let mut traces = Vec::new();
+    for run in lab.runs(TOOL_RUNS) {
+        for contender in &contenders {
+            traces.push(measure(lab, contender, run, &mut samples)?);
+        }
+    }
+    let time_against_pgbackrest = |contender: &Contender| {
+        let peer = match contender.row {
+            Some(row) if row.compressed() => Row::PgbackrestZstd,
+            Some(_) => Row::PgbackrestNone,
+            None => return String::new(),
+        };
+        samples.ratio("seconds", &contender.label, peer.label())
+    };
+    table::print(
+        "Latency during a backup",
+        &format!("Default pacing. {METHOD}"),
+        lab.runs(TOOL_RUNS),
+        [
+            "During",
+            "Seconds",
+            "Time against pgBackRest",
+            "p95 alone, ms",
+            "p95 during, ms",
+            "p95 ratio",
+            "p99, ms",
+            "Over 20 ms, %",
+        ],
+        contenders.iter().map(|contender| {
+            let [label, seconds, alone, during, ratio, p99, slow] = cells(&samples, contender);
+            [label, seconds, time_against_pgbackrest(contender), alone, during, ratio, p99, slow]
+        }),
+    );
+
+    if let Some(path) = &lab.options.chart {
+        traces.sort_by(|a, b| a.p95_ms.total_cmp(&b.p95_ms));
+        let median_run = |row: Row| {
+            let runs: Vec<_> = traces.iter().filter(|trace| trace.label == row.label()).collect();
+            runs[runs.len() / 2]
+        };
+        let shown: Vec<_> = lab.one_row_per_tool().into_iter().map(median_run).collect();
+        fs::write(path, chart::draw(&shown))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
+}
+
+pub fn compare_budgets(lab: &Lab) -> Result<()> {
+    let row = lab.pgquiet_row()?;
+    let mut contenders = Contender::control_and([]);
+    contenders.extend(lab.options.budgets.iter().map(|budget| Contender {
+        label: format!("`--latency-budget {budget}`"),
+        row: Some(row),
+        pgquiet_args: vec!["--latency-budget", budget],
+    }));
+    let mut samples = Samples::new(lab, "budget");
+    for run in lab.runs(BUDGET_RUNS) {
+        for contender in &contenders {
+            measure(lab, contender, run, &mut samples)?;
+        }
+    }
+    table::print(
+        "Latency budget",
+        &format!("{}. {METHOD}", row.label()),
+        lab.runs(BUDGET_RUNS),
+        [
+            "During",
+            "Seconds",
+            "p95 alone, ms",
+            "p95 during, ms",
+            "p95 ratio",
+            "p99, ms",
+            "Over 20 ms, %",
+        ],
+        contenders.iter().map(|contender| cells(&samples, contender)),
+    );
+    Ok(())
+}
+
+fn cells(samples: &Samples, Contender { label, .. }: &Contender) -> [String; 7] {
+    [
+        label.clone(),
+        samples.spread(label, "seconds", 1),
+        samples.cell(label, "p95_alone_ms", 1),
+        samples.spread(label, "p95_ms", 1),
+        samples.cell(label, "p95_ratio", 2) + "×",
+        samples.cell(label, "p99_ms", 1),
+        samples.spread(label, "slow_percent", 1),
+    ]
+}
+
+fn measure(lab: &Lab, contender: &Contender, run: u32, samples: &mut Samples) -> Result<Trace> {
+    lab.reset()?;
+    let command = contender.command(lab)?;
+    lab.warm_tables();
+    let series = lab.server.scratch().join("series.json");
+    let mut impact = lab.command("python3");
+    impact.arg(lab.program("impact")).arg(format!("--idle={}", lab.options.alone_seconds));
+    impact.arg("--series").arg(&series).arg("--");
+    let report = wrap(&mut impact, &command).try_run().map_err(Error::msg)?;
+
+    let Impact { seconds, alone, during } = serde_json::from_str(&report)?;
+    let figures = [
+        ("seconds", seconds),
+        ("p95_alone_ms", alone.p95_ms),
+        ("p95_ms", during.p95_ms),
+        ("p95_ratio", during.p95_ms / alone.p95_ms),
+        ("p99_ms", during.p99_ms),
+        ("max_ms", during.max_ms),
+        ("slow_percent", during.slow_percent),
+    ];
+    samples.record(&contender.label, run, &figures)?;
+    let transactions: Vec<(f64, f64)> = serde_json::from_slice(&fs::read(series)?)?;
+    Ok(Trace::new(&contender.label, seconds, during.p95_ms, &transactions))
+}

@@ -1,0 +1,106 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum, value_parser};
+
+use crate::rows::Row;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Suite {
+    /// Full backup and restore from a cold cache
+    Speed,
+    /// What a backup does to the page cache
+    Cache,
+    /// What a busy database feels (see --parts)
+    Impact,
+    /// Speed, cache and every part of impact
+    All,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Part {
+    /// Transaction latency during each tool
+    Latency,
+    /// Default pacing against --pace off on an idle server
+    Idle,
+    /// Throughput lost by a select-only load that saturates the CPUs
+    Saturated,
+    /// Disk reads of a working set that just fits a memory cgroup (needs root or sudo)
+    WorkingSet,
+    /// Transaction latency at each of --budgets
+    Budget,
+}
+
+/// Benchmarks pgquiet beside pg_basebackup and pgBackRest, and prints Markdown tables.
+#[derive(Parser)]
+#[command(name = "scripts/bench")]
+pub struct Options {
+    #[arg(value_enum, default_value = "speed")]
+    pub suite: Suite,
+    /// Size of the dataset; 100 is 3 GiB
+    #[arg(long, default_value_t = 100, value_parser = value_parser!(u32).range(1..))]
+    pub scale: u32,
+    /// Runs of each row [default: 5 for speed and latency, else 3]
+    #[arg(long, value_parser = value_parser!(u32).range(1..))]
+    pub runs: Option<u32>,
+    /// Tools and settings to measure. Where one row of each tool is enough, its first is used
+    #[arg(long, value_enum, value_delimiter = ',', default_values_t = Row::BEST)]
+    pub rows: Vec<Row>,
+    /// Measure every row, to find each peer's best settings on this machine
+    #[arg(long, conflicts_with = "rows")]
+    pub all_rows: bool,
+    /// Parts of impact to run [default: latency]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    parts: Vec<Part>,
+    /// Leave the restores out of speed
+    #[arg(long)]
+    pub no_restore: bool,
+    /// Values of --latency-budget to compare
+    #[arg(long, value_delimiter = ',', default_value = "250us,1ms,5ms,50ms")]
+    pub budgets: Vec<String>,
+    /// Draw latency over time as an SVG file, from the latency part
+    #[arg(long, value_name = "FILE")]
+    pub chart: Option<PathBuf>,
+    /// Keeps the dataset, the backups and the raw results, on the disk to be measured
+    /// [default: /var/tmp/pgquiet-bench-UID]
+    #[arg(long, value_name = "DIR")]
+    pub work: Option<PathBuf>,
+    /// [default: the one built beside this program]
+    #[arg(long, value_name = "PATH")]
+    pub pgquiet: Option<PathBuf>,
+    /// A pgBackRest that supports PostgreSQL 18 [default: from PATH]
+    #[arg(long, value_name = "PATH")]
+    pub pgbackrest: Option<PathBuf>,
+    /// One more argument for pgquiet's backups and restores; may be repeated
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    pub pgquiet_arg: Vec<String>,
+    /// One more argument for pgBackRest's backups; may be repeated
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    pub pgbackrest_arg: Vec<String>,
+    /// How long a load is measured alone, and how long the control sleeps
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(1..))]
+    pub alone_seconds: u64,
+    /// How long the disk rests after output is deleted and synced
+    #[arg(long, default_value_t = 2)]
+    pub settle_seconds: u64,
+    /// Memory that the cgroup has beyond the server and its working set
+    #[arg(long, default_value_t = 128)]
+    pub headroom_mib: u64,
+}
+
+impl Options {
+    /// The parts of impact to run.
+    pub fn parts(&self) -> Vec<Part> {
+        let mut parts = match self.suite {
+            _ if !self.parts.is_empty() => self.parts.clone(),
+            Suite::All => Part::value_variants().to_vec(),
+            Suite::Impact => vec![Part::Latency],
+            Suite::Speed | Suite::Cache => Vec::new(),
+        };
+        if self.chart.is_some() && !parts.contains(&Part::Latency) {
+            parts.push(Part::Latency);
+        }
+        parts
+    }
+}

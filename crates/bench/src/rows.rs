@@ -1,0 +1,194 @@
+//! The tools, and the settings that each is measured with.
+
+use std::ffi::OsStr;
+use std::process::Command;
+
+use anyhow::{Error, Result};
+use clap::ValueEnum;
+use testkit::Run;
+
+use crate::lab::Lab;
+use crate::machine::cores;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tool {
+    Pgquiet,
+    Basebackup,
+    Pgbackrest,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Row {
+    PgquietZstd,
+    PgquietNone,
+    BasebackupServerZstd,
+    BasebackupClientZstd,
+    BasebackupTar,
+    BasebackupPlain,
+    BasebackupPlainSyncfs,
+    PgbackrestZstd,
+    PgbackrestNone,
+}
+
+/// Extra arguments for pgquiet. The peers have no pacing to turn off.
+pub const UNPACED: &[&str] = &["--pace", "off"];
+
+impl Row {
+    pub const BEST: [Self; 6] = [
+        Self::PgquietZstd,
+        Self::BasebackupServerZstd,
+        Self::PgbackrestZstd,
+        Self::PgquietNone,
+        Self::BasebackupTar,
+        Self::PgbackrestNone,
+    ];
+
+    pub fn tool(self) -> Tool {
+        match self {
+            Self::PgquietZstd | Self::PgquietNone => Tool::Pgquiet,
+            Self::PgbackrestZstd | Self::PgbackrestNone => Tool::Pgbackrest,
+            _ => Tool::Basebackup,
+        }
+    }
+
+    pub fn compressed(self) -> bool {
+        use Row::*;
+        matches!(self, PgquietZstd | BasebackupServerZstd | BasebackupClientZstd | PgbackrestZstd)
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::PgquietZstd => "pgquiet, zstd",
+            Self::PgquietNone => "pgquiet, uncompressed",
+            Self::BasebackupServerZstd => "pg_basebackup, server zstd",
+            Self::BasebackupClientZstd => "pg_basebackup, client zstd",
+            Self::BasebackupTar => "pg_basebackup, uncompressed tar",
+            Self::BasebackupPlain => "pg_basebackup, plain",
+            Self::BasebackupPlainSyncfs => "pg_basebackup, plain with syncfs",
+            Self::PgbackrestZstd => "pgBackRest, zstd",
+            Self::PgbackrestNone => "pgBackRest, uncompressed",
+        }
+    }
+
+    /// Readies an empty repository, and returns the command that takes a full backup into it.
+    pub fn backup(self, lab: &Lab, pgquiet_args: &[&str]) -> Result<Command> {
+        let mut command;
+        match self.tool() {
+            Tool::Pgquiet => {
+                command = pgquiet(lab, "backup");
+                let compress = if self.compressed() { "zstd:1" } else { "none" };
+                command.args(["--checkpoint", "fast", "--compress", compress, "--json"]);
+                command.args(pgquiet_args);
+            }
+            Tool::Basebackup => {
+                command = lab.server.tool("pg_basebackup");
+                command.args(["--checkpoint=fast", "-D"]).arg(lab.repo());
+                command.args(self.basebackup_format());
+            }
+            Tool::Pgbackrest => {
+                let mut create = pgbackrest(lab, "stanza-create");
+                create.args(pgbackrest_source(lab)).try_run().map_err(Error::msg)?;
+                command = pgbackrest(lab, "backup");
+                command.args(pgbackrest_source(lab)).arg(format!("--process-max={}", cores()));
+                command.args(["--type=full", "--start-fast", "--repo1-bundle", "--repo1-block"]);
+                // Archiving would load the server during the other tools' runs too.
+                command.arg("--no-archive-check");
+                if self.compressed() {
+                    command.args(["--compress-type=zst", "--compress-level=1"]);
+                } else {
+                    command.arg("--compress-type=none");
+                }
+                command.args(&lab.options.pgbackrest_arg);
+            }
+        }
+        Ok(command)
+    }
+
+    /// The command that restores this row's backup, for the rows whose restore is compared.
+    pub fn restore(self, lab: &Lab) -> Option<Command> {
+        let mut command;
+        match self {
+            Self::PgquietZstd => {
+                command = pgquiet(lab, "restore");
+                command.arg("-D").arg(lab.restored()).args(UNPACED);
+            }
+            Self::PgbackrestZstd => {
+                command = pgbackrest(lab, "restore");
+                command.arg("--pg1-path").arg(lab.restored());
+                command.arg(format!("--process-max={}", cores()));
+            }
+            _ => return None,
+        }
+        Some(command)
+    }
+
+    fn basebackup_format(self) -> Vec<String> {
+        let zstd = |side| format!("--compress={side}-zstd:level=1,workers={}", cores());
+        match self {
+            Self::BasebackupServerZstd => vec!["--format=tar".into(), zstd("server")],
+            Self::BasebackupClientZstd => vec!["--format=tar".into(), zstd("client")],
+            Self::BasebackupTar => vec!["--format=tar".into()],
+            Self::BasebackupPlainSyncfs => vec!["--sync-method=syncfs".into()],
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// A backup or the `sleep` control, as the parts under load compare them.
+pub struct Contender<'a> {
+    pub label: String,
+    pub row: Option<Row>,
+    pub pgquiet_args: Vec<&'a str>,
+}
+
+impl Contender<'_> {
+    pub const CONTROL: &'static str = "`sleep` (control)";
+
+    /// The control, then these rows with their default settings.
+    pub fn control_and(rows: impl IntoIterator<Item = Row>) -> Vec<Self> {
+        let rows = std::iter::once(None).chain(rows.into_iter().map(Some));
+        let label = |row: Option<Row>| row.map_or(Self::CONTROL, Row::label).to_owned();
+        rows.map(|row| Self { label: label(row), row, pgquiet_args: Vec::new() }).collect()
+    }
+
+    pub fn command(&self, lab: &Lab) -> Result<Command> {
+        if let Some(row) = self.row {
+            return row.backup(lab, &self.pgquiet_args);
+        }
+        let mut sleep = lab.command("sleep");
+        sleep.arg(lab.options.alone_seconds.to_string());
+        Ok(sleep)
+    }
+}
+
+/// Makes `command` the last arguments of `wrapper`.
+pub fn wrap<'a>(wrapper: &'a mut Command, command: &Command) -> &'a mut Command {
+    wrapper.arg(command.get_program()).args(command.get_args())
+}
+
+fn pgquiet(lab: &Lab, action: &str) -> Command {
+    let mut command = lab.command(lab.program("pgquiet"));
+    command.args([action, "--repo"]).arg(lab.repo()).args(&lab.options.pgquiet_arg);
+    command
+}
+
+fn pgbackrest(lab: &Lab, action: &str) -> Command {
+    let mut command = lab.command(lab.program("pgbackrest"));
+    command.args([action, "--no-config", "--stanza=bench", "--log-level-file=off"]);
+    command.arg("--repo1-path").arg(lab.repo());
+    command.arg("--lock-path").arg(lab.server.scratch().join("pgbackrest"));
+    command
+}
+
+fn pgbackrest_source(lab: &Lab) -> Vec<std::ffi::OsString> {
+    let port = format!("--pg1-port={}", lab.server.port());
+    let arguments: [&OsStr; 6] = [
+        "--pg1-path".as_ref(),
+        lab.server.data_dir().as_ref(),
+        "--pg1-socket-path".as_ref(),
+        lab.server.socket_dir().as_ref(),
+        "--pg1-user=postgres".as_ref(),
+        port.as_ref(),
+    ];
+    arguments.map(OsStr::to_owned).into()
+}

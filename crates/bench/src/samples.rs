@@ -1,0 +1,85 @@
+//! The figures of repeated runs: recorded as they come, summarised by median and range.
+
+use std::collections::BTreeMap;
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::lab::Lab;
+
+/// One benchmark's figures, by row label and figure name.
+pub struct Samples {
+    benchmark: &'static str,
+    results: PathBuf,
+    values: BTreeMap<(String, String), Vec<f64>>,
+}
+
+impl Samples {
+    pub fn new(lab: &Lab, benchmark: &'static str) -> Self {
+        Self { benchmark, results: lab.results.clone(), values: BTreeMap::new() }
+    }
+
+    /// Also prints and saves the run, so that an interrupted benchmark loses nothing.
+    pub fn record(&mut self, row: &str, run: u32, figures: &[(&str, f64)]) -> Result<()> {
+        let mut json = serde_json::json!({ "benchmark": self.benchmark, "row": row, "run": run });
+        let mut line = format!("{} {run}: {row}:", self.benchmark);
+        for &(name, value) in figures {
+            self.values.entry((row.to_owned(), name.to_owned())).or_default().push(value);
+            json[name] = value.into();
+            line += &format!(" {name}={value:.2}");
+        }
+        eprintln!("{line}");
+        Ok(writeln!(OpenOptions::new().append(true).open(&self.results)?, "{json}")?)
+    }
+
+    fn sorted(&self, row: &str, figure: &str) -> Option<Vec<f64>> {
+        let mut values = self.values.get(&(row.to_owned(), figure.to_owned()))?.clone();
+        values.sort_by(f64::total_cmp);
+        Some(values)
+    }
+
+    pub fn median(&self, row: &str, figure: &str) -> Option<f64> {
+        let values = self.sorted(row, figure)?;
+        Some(values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]))
+    }
+
+    /// The median, as a table's cell.
+    pub fn cell(&self, row: &str, figure: &str, decimals: usize) -> String {
+        self.median(row, figure).map(|value| format!("{value:.decimals$}")).unwrap_or_default()
+    }
+
+    /// The median and, after several runs, their range.
+    pub fn spread(&self, row: &str, figure: &str, decimals: usize) -> String {
+        let median = self.cell(row, figure, decimals);
+        match self.sorted(row, figure).as_deref() {
+            Some([low, .., high]) => format!("{median} ({low:.decimals$} to {high:.decimals$})"),
+            _ => median,
+        }
+    }
+
+    /// One row's median over another's; empty if either was not measured.
+    pub fn ratio(&self, figure: &str, row: &str, base: &str) -> String {
+        let medians = self.median(row, figure).zip(self.median(base, figure));
+        medians.map(|(value, base)| format!("{:.2}×", value / base)).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cells_show_the_median_and_range_and_stay_empty_without_runs() {
+        let mut samples =
+            Samples { benchmark: "test", results: "/dev/null".into(), values: BTreeMap::new() };
+        for (row, seconds) in [("a", 9.0), ("a", 1.0), ("a", 2.0), ("a", 4.0), ("b", 6.0)] {
+            samples.record(row, 1, &[("seconds", seconds)]).unwrap();
+        }
+        assert_eq!(samples.spread("a", "seconds", 1), "3.0 (1.0 to 9.0)");
+        assert_eq!(samples.spread("b", "seconds", 0), "6");
+        assert_eq!(samples.ratio("seconds", "b", "a"), "2.00×");
+        assert_eq!(samples.ratio("seconds", "b", "absent"), "");
+    }
+}
