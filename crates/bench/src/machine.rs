@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::{fs, thread};
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use testkit::{Cluster, Run, files_under};
 
 use crate::measure::{MIB, proc_field, size_mib};
@@ -22,7 +22,9 @@ pub fn describe(server: &Cluster, tool_versions: &[String]) -> Result<String> {
     let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
     let mut findmnt = Command::new("findmnt");
     findmnt.args(["--noheadings", "--first-only", "--output=FSTYPE", "--target"]);
-    let filesystem = findmnt.arg(server.data_dir()).try_run().map_err(Error::msg)?;
+    // A chroot's root is in no mount table.
+    let filesystem = findmnt.arg(server.data_dir()).try_run();
+    let filesystem = filesystem.as_deref().unwrap_or("unknown filesystem");
 
     let mut versions = vec![format!("PostgreSQL {}", server.sql("SHOW server_version"))];
     versions.extend_from_slice(tool_versions);
