@@ -24,6 +24,11 @@ pub enum Fork {
 }
 
 impl Fork {
+    /// The free space and visibility maps, whose bad pages the server reads as empty and rebuilds.
+    pub fn is_map(self) -> bool {
+        matches!(self, Fork::FreeSpace | Fork::Visibility)
+    }
+
     /// Indexed by the fork number in WAL records.
     pub(crate) const ALL: [Fork; 4] = [Fork::Main, Fork::FreeSpace, Fork::Visibility, Fork::Init];
 

@@ -1,1 +1,26 @@
+//! Bulk I/O that a busy database does not feel. This crate knows nothing of PostgreSQL.
+//!
+//! A job runs its tasks on a [`Crew`], which admits each one through the [`Pacer`]. Tasks read
+//! with a [`Reader`], which leaves the page cache as it found it, and write through the one
+//! [`WriteWindow`], so that no flush debt builds up for somebody else's commit to pay.
 
+mod buffer;
+mod crew;
+mod durable;
+mod interrupt;
+mod observer;
+mod pacer;
+mod read;
+pub mod residency;
+mod topology;
+mod write;
+
+pub use buffer::{BUFFER_BYTES, Buffer, BufferPool};
+pub use crew::{Crew, MAX_JOBS, default_jobs, raise_open_file_limit};
+pub use durable::{create_directories, rename_unless_present, sync_directory, with_syncers};
+pub use interrupt::{Interrupt, Interrupted};
+pub use observer::{Observer, Unobserved};
+pub use pacer::{Limits, Pacer};
+pub use read::{DIRECT_ALIGNMENT, ReadPath, Reader, SourceFile};
+pub use topology::Topology;
+pub use write::{Appender, WriteWindow, is_out_of_space, preallocate};

@@ -1,1 +1,41 @@
+//! The repository: what is stored and in which order. docs/format.md specifies it.
+//! This crate never talks to a server.
+//!
+//! File contents are cut into slots, each with a digest. Slots are compressed together as frames,
+//! and frames are appended to write-once packs. A backup's listings map each file to slots, and
+//! its [`Root`], stored last, names the listings.
 
+mod batch;
+mod catalog;
+mod draft;
+mod error;
+mod file_map;
+mod frame;
+mod id;
+mod leftovers;
+mod listing;
+mod pack;
+mod pack_reader;
+mod raw_path;
+mod record;
+mod repository;
+mod root;
+pub mod verify;
+
+pub use batch::{Batches, Piece, pieces_of_file};
+pub use catalog::{Catalog, Listed};
+pub use draft::Draft;
+pub use error::{Damage, Error, Result};
+pub use file_map::FileMap;
+pub use frame::{
+    Compression, Digest, EncodedFrame, Encoder, FRAME_BYTES, FRAME_SLOTS, Origin, SLOT_BYTES,
+    slot_digests,
+};
+pub use id::{BackupId, FrameId, PackId};
+pub use leftovers::Leftovers;
+pub use listing::{Blob, Content, Entry, Extent, ListingWriter, push_extent};
+pub use pack::{DEFAULT_PACK_BYTES, PackKind, PackWriter};
+pub use pack_reader::FrameReader;
+pub use raw_path::RawPath;
+pub use repository::{ClusterIdentity, Repository};
+pub use root::{CorruptFile, Listings, Root, Sizes, Source, Tablespace};

@@ -1,1 +1,35 @@
+//! The restore job: a backup into a directory that `pg_ctl start` finishes. It prints nothing.
+//!
+//! [`Plan::new`] makes every decision and every refusal without writing. [`Plan::execute`] writes
+//! pg_control last, so a directory can start only once it is whole and durable.
 
+mod destination;
+mod error;
+mod files;
+mod owner;
+mod plan;
+mod recovery;
+
+use std::path::PathBuf;
+
+pub use error::{Error, Result};
+pub use plan::{Placement, Plan};
+
+pub struct Options {
+    pub directory: PathBuf,
+    /// Pairs of a tablespace's location in the backup and its new one.
+    pub tablespace_mappings: Vec<(PathBuf, PathBuf)>,
+    /// The user who will run the server, when root restores.
+    pub owner: Option<String>,
+    pub recovery: Recovery,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Recovery {
+    /// Stay in recovery instead of promoting.
+    pub standby: bool,
+    /// Stop as soon as the cluster is consistent.
+    pub immediate: bool,
+    /// Leave archive_mode as the source had it.
+    pub archive: bool,
+}

@@ -1,1 +1,114 @@
+//! Write-once objects with `/`-separated names. This crate does not know what they mean.
+//!
+//! The operations are only those that every object store has: put-if-absent, ranged get, list and
+//! delete.
 
+mod folder;
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use quietio::{Buffer, WriteWindow};
+
+pub use folder::FolderStore;
+
+/// The longest range for [`Object::read_into`].
+pub const LARGEST_BUFFERED_READ: usize = quietio::BUFFER_BYTES - 2 * quietio::DIRECT_ALIGNMENT;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {location}: {cause}{}", self.hint())]
+pub struct Error {
+    pub action: &'static str,
+    pub location: String,
+    pub cause: io::Error,
+}
+
+impl Error {
+    pub fn is_absent(&self) -> bool {
+        self.cause.kind() == io::ErrorKind::NotFound
+    }
+
+    pub fn is_out_of_space(&self) -> bool {
+        quietio::is_out_of_space(&self.cause)
+    }
+
+    /// The disk or the filesystem's own checks say that the bytes are gone.
+    pub fn is_media_error(&self) -> bool {
+        matches!(self.cause.raw_os_error(), Some(libc::EIO | libc::EBADMSG | libc::EUCLEAN))
+    }
+
+    fn hint(&self) -> &'static str {
+        match self.cause.kind() {
+            _ if self.is_out_of_space() => {
+                "\nhint: free some space on the repository's disk, or use a larger one"
+            }
+            io::ErrorKind::PermissionDenied => {
+                "\nhint: run pgquiet as the user who owns the repository, or name a folder that you may write"
+            }
+            io::ErrorKind::ReadOnlyFilesystem => {
+                "\nhint: mount the repository's filesystem for writing"
+            }
+            _ => "\nhint: check the repository's path and the health of its disk",
+        }
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Listed {
+    /// Relative to the prefix that was listed.
+    pub name: String,
+    pub size: u64,
+}
+
+pub trait Store: Send + Sync {
+    /// Where this is, for messages. It holds no secret.
+    fn location(&self) -> String;
+
+    /// Whether nothing at all is here, ours or anybody else's.
+    fn is_empty(&self) -> Result<bool>;
+
+    /// What offsets must be multiples of for ranges of objects to be cloned.
+    fn clone_alignment(&self) -> u32;
+
+    /// Starts an object, which stays invisible until [`Upload::finish`].
+    fn create(&self, name: &str, window: Arc<WriteWindow>) -> Result<Box<dyn Upload>>;
+
+    fn open(&self, name: &str) -> Result<Box<dyn Object>>;
+
+    /// Every object under `prefix/`, sorted by name.
+    fn list(&self, prefix: &str) -> Result<Vec<Listed>>;
+
+    /// Durably removes an object. Removing an absent one succeeds.
+    fn delete(&self, name: &str) -> Result<()>;
+
+    /// Frees what killed writers left of their unfinished objects.
+    fn discard_abandoned_uploads(&self) -> Result<()>;
+
+    /// Stores a small object durably. Returns false, and changes nothing, if the name is taken.
+    fn put_if_absent(&self, name: &str, bytes: &[u8]) -> Result<bool> {
+        let mut upload = self.create(name, Arc::new(WriteWindow::new(1 << 20)))?;
+        upload.append(bytes)?;
+        upload.finish()
+    }
+}
+
+/// Dropping an upload unfinished discards it.
+pub trait Upload: Send {
+    fn append(&mut self, bytes: &[u8]) -> Result<()>;
+
+    /// Makes the object durable and then visible. Returns false if the name is taken.
+    fn finish(self: Box<Self>) -> Result<bool>;
+}
+
+/// Both reads return fewer bytes than asked only at the object's end.
+pub trait Object: Send + Sync {
+    fn size(&self) -> u64;
+
+    fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>>;
+
+    /// Returns where in `buffer` the bytes are: the store may read more, to keep its I/O aligned.
+    fn read_into(&self, buffer: &mut Buffer, offset: u64, length: usize) -> Result<Range<usize>>;
+}

@@ -1,0 +1,76 @@
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Cluster(cluster::Error),
+    #[error(transparent)]
+    Repository(repo::Error),
+    #[error(
+        "the repository {0:?} is inside the data directory, and would be lost with it\nhint: name a folder outside it with --repo"
+    )]
+    RepositoryInCluster(PathBuf),
+    #[error(
+        "the server's WAL is damaged, so no backup was stored: {0}\nhint: check the disk that holds pg_wal, then run the backup again"
+    )]
+    DamagedWal(String),
+    #[error(
+        "the server stopped or changed timeline during the backup, so no backup was stored\nhint: run the backup again; it reuses what was copied"
+    )]
+    ServerChanged,
+    #[error(
+        "interrupted; no backup was stored\nhint: run the backup again; it reuses what was copied"
+    )]
+    Interrupted,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub fn is_damage(&self) -> bool {
+        match self {
+            Error::Repository(error) => error.is_damage(),
+            other => matches!(other, Error::DamagedWal(_)),
+        }
+    }
+}
+
+impl From<quietio::Interrupted> for Error {
+    fn from(_: quietio::Interrupted) -> Self {
+        Error::Interrupted
+    }
+}
+
+impl From<cluster::Error> for Error {
+    fn from(error: cluster::Error) -> Self {
+        if matches!(error, cluster::Error::Interrupted(_)) {
+            Error::Interrupted
+        } else {
+            Error::Cluster(error)
+        }
+    }
+}
+
+impl From<repo::Error> for Error {
+    fn from(error: repo::Error) -> Self {
+        if matches!(error, repo::Error::Interrupted(_)) {
+            Error::Interrupted
+        } else {
+            Error::Repository(error)
+        }
+    }
+}
+
+impl From<pgformat::Error> for Error {
+    fn from(error: pgformat::Error) -> Self {
+        Error::Cluster(error.into())
+    }
+}
+
+/// When work runs side by side, one part's failure interrupts the other. This gives the cause.
+pub(crate) fn both<A, B>(first: Result<A>, second: Result<B>) -> Result<(A, B)> {
+    match (first, second) {
+        (Ok(first), Ok(second)) => Ok((first, second)),
+        (Err(Error::Interrupted) | Ok(_), Err(cause)) | (Err(cause), _) => Err(cause),
+    }
+}

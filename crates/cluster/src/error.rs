@@ -1,0 +1,72 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "cannot connect to the server: {0}\nhint: check that it is running, and the -h, -p, -U and -d options or the PG* variables"
+    )]
+    Connect(String),
+    #[error(
+        "cannot open a replication connection, which the backup needs for its WAL: {0}\n\
+         hint: pg_hba.conf needs a `replication` line for this role and host, and max_wal_senders needs room for one more"
+    )]
+    Replication(String),
+    #[error(
+        "cannot {action}: {cause}\nhint: the server's log may say more; once the cause is gone, run the command again"
+    )]
+    Server { action: &'static str, cause: pgclient::Error },
+    #[error(
+        "the role {role} lacks privileges that a backup needs\nhint: as a superuser, in the database {database}, run:\n{grants}"
+    )]
+    Privileges { role: String, database: String, grants: String },
+    /// The server is fine, but not in a state that can be backed up.
+    #[error("{problem}\nhint: {hint}")]
+    Unfit { problem: String, hint: &'static str },
+    #[error(
+        "{0:?} is not the data directory of the connected server\nhint: run pgquiet on the database host, and if the directory has another path here, give it with -D"
+    )]
+    OtherDirectory(PathBuf),
+    #[error("cannot {action} {path:?}: {cause}\nhint: {}", file_hint(cause))]
+    File { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Format(#[from] pgformat::Error),
+    #[error(transparent)]
+    Interrupted(#[from] quietio::Interrupted),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+fn file_hint(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::PermissionDenied => {
+            "run pgquiet as the user that the server runs as, or as root, and check that this user may read the file"
+        }
+        io::ErrorKind::NotFound => {
+            "run pgquiet on the database host, and if the data directory has another path here, give it with -D"
+        }
+        _ => "check the kernel's log and the health of the database's disk",
+    }
+}
+
+impl Error {
+    pub fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+        move |cause| Error::File { action, path: path.to_owned(), cause }
+    }
+
+    pub fn server(action: &'static str) -> impl Fn(pgclient::Error) -> Error {
+        move |cause| match cause {
+            pgclient::Error::Interrupted => quietio::Interrupted.into(),
+            pgclient::Error::Connect(message) => Error::Connect(message),
+            cause => Error::Server { action, cause },
+        }
+    }
+}
+
+/// Runs queries and the reading of their answers, and names the action if any of it fails.
+pub(crate) fn attempt<T>(
+    action: &'static str,
+    body: impl FnOnce() -> pgclient::Result<T>,
+) -> Result<T> {
+    body().map_err(Error::server(action))
+}

@@ -1,0 +1,210 @@
+//! Lists what a backup must copy from a data directory and its tablespaces.
+//!
+//! A file that vanishes is left out, since replay removes it too. Any other error fails the backup.
+//! Symbolic links are followed, so that nothing the server uses is silently missing.
+
+use std::collections::HashSet;
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use pgformat::exclusion::{Treatment, treatment};
+use pgformat::relation::{Fork, RelationFile};
+use quietio::Interrupt;
+
+use crate::{Error, Result};
+
+const TABLESPACE_LINKS: &str = "pg_tblspc";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Item {
+    /// Relative to the data directory.
+    pub path: Vec<u8>,
+    pub mode: u32,
+    /// A directory has none.
+    pub size: Option<u64>,
+}
+
+#[derive(Debug, Default)]
+pub struct Inventory {
+    /// Depth first, each directory sorted by name.
+    pub items: Vec<Item>,
+    /// The linked ones, by OID. A tablespace made in place is an ordinary directory.
+    pub tablespaces: Vec<(u32, PathBuf)>,
+    pub warnings: Vec<String>,
+}
+
+type Inode = (u64, u64);
+
+fn inode(metadata: &Metadata) -> Inode {
+    (metadata.dev(), metadata.ino())
+}
+
+fn unless_vanished<T>(
+    outcome: io::Result<T>,
+    action: &'static str,
+    path: &Path,
+) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some).map_err(Error::file(action, path)),
+    }
+}
+
+struct Walk<'a> {
+    version_directory: &'a str,
+    interrupt: &'a Interrupt,
+    /// Directories that must not be copied under whatever other name they have.
+    copied_elsewhere: HashSet<Inode>,
+    ancestors: Vec<Inode>,
+    inventory: Inventory,
+}
+
+impl Inventory {
+    /// `version_directory` is this cluster's folder in each tablespace. The folder `avoid`, the
+    /// repository, is left out if a link leads to it.
+    pub fn take(
+        root: &Path,
+        version_directory: &str,
+        avoid: Option<&Path>,
+        interrupt: &Interrupt,
+    ) -> Result<Self> {
+        // A tablespace or the WAL may really lie inside the data directory.
+        let links = root.join(TABLESPACE_LINKS);
+        let tablespaces = fs::read_dir(&links).map_err(Error::file("list", &links))?;
+        let copied_elsewhere = (tablespaces.flatten().filter(|entry| entry.path().is_symlink()))
+            .map(|entry| entry.path().join(version_directory))
+            .chain([root.join("pg_wal")])
+            .chain(avoid.map(Path::to_owned))
+            .filter_map(|path| fs::metadata(path).ok().as_ref().map(inode))
+            .collect();
+        let mut walk = Walk {
+            version_directory,
+            interrupt,
+            copied_elsewhere,
+            ancestors: Vec::new(),
+            inventory: Inventory::default(),
+        };
+        walk.directory(root, &[], &fs::metadata(root).map_err(Error::file("examine", root))?)?;
+        Ok(walk.inventory)
+    }
+}
+
+impl Walk<'_> {
+    fn directory(&mut self, location: &Path, path: &[u8], metadata: &Metadata) -> Result<()> {
+        if self.ancestors.contains(&inode(metadata)) {
+            self.inventory.warnings.push(format!(
+                "{location:?} links to a folder that contains it, and is stored as an empty folder"
+            ));
+            return Ok(());
+        }
+        let names = fs::read_dir(location)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+        let mut names: Vec<_> = unless_vanished(names, "list", location)?.unwrap_or_default();
+        names.sort();
+        let child_path = |name: &std::ffi::OsString| {
+            let name = name.clone().into_vec();
+            if path.is_empty() { name } else { [path, b"/", &name].concat() }
+        };
+        let unlogged: HashSet<_> =
+            (names.iter().filter_map(|name| RelationFile::parse(&child_path(name))))
+                .filter(|file| file.fork == Fork::Init)
+                .map(|file| file.relation)
+                .collect();
+
+        self.ancestors.push(inode(metadata));
+        for name in &names {
+            self.interrupt.check()?;
+            let child = child_path(name);
+            // Recovery resets an unlogged relation from its init fork.
+            let is_reset = RelationFile::parse(&child)
+                .is_some_and(|file| file.fork != Fork::Init && unlogged.contains(&file.relation));
+            let tablespace = name
+                .to_str()
+                .filter(|_| path == TABLESPACE_LINKS.as_bytes())
+                .and_then(|name| name.parse().ok());
+            let location = location.join(name);
+            match (treatment(&child), tablespace) {
+                (Treatment::Skip, _) => {}
+                (Treatment::EmptyDirectory, _) => self.add(child, metadata.mode(), None),
+                (Treatment::Copy, Some(oid)) if location.is_symlink() => {
+                    self.tablespace(oid, &location, child)?
+                }
+                (Treatment::Copy, _) if is_reset => {}
+                (Treatment::Copy, _) => self.entry(&location, child)?,
+            }
+        }
+        self.ancestors.pop();
+        Ok(())
+    }
+
+    fn entry(&mut self, location: &Path, path: Vec<u8>) -> Result<()> {
+        let Some(mut metadata) =
+            unless_vanished(fs::symlink_metadata(location), "examine", location)?
+        else {
+            return Ok(());
+        };
+        let mut mode = metadata.mode();
+        if metadata.is_symlink() {
+            let Some(target) = self.behind_link(location, location)? else { return Ok(()) };
+            // It may be a private key that was readable through its group, which will not carry over.
+            (mode, metadata) =
+                (target.mode() & if target.is_dir() { 0o777 } else { 0o700 }, target);
+        }
+        if metadata.is_file() {
+            self.add(path, mode, Some(metadata.len()));
+        } else if metadata.is_dir() {
+            if !self.copied_elsewhere.contains(&inode(&metadata)) {
+                self.add(path.clone(), mode, None);
+                self.directory(location, &path, &metadata)?;
+            }
+        } else if !metadata.file_type().is_socket() {
+            self.inventory
+                .warnings
+                .push(format!("{location:?} is neither a file nor a folder, and is left out"));
+        }
+        Ok(())
+    }
+
+    /// Other clusters may share the location, so only this one's folder is taken.
+    fn tablespace(&mut self, oid: u32, link: &Path, path: Vec<u8>) -> Result<()> {
+        let ours = link.join(self.version_directory);
+        let Some(metadata) = self.behind_link(link, &ours)? else { return Ok(()) };
+        let Some(location) = unless_vanished(fs::read_link(link), "read the link", link)? else {
+            return Ok(());
+        };
+        let location = if location.is_absolute() {
+            location
+        } else {
+            fs::canonicalize(link).map_err(Error::file("follow", link))?
+        };
+        self.inventory.tablespaces.push((oid, location));
+        let inner = [&path[..], b"/", self.version_directory.as_bytes()].concat();
+        self.add(path, metadata.mode(), None);
+        self.add(inner.clone(), metadata.mode(), None);
+        self.directory(&ours, &inner, &metadata)
+    }
+
+    /// Nothing if the link itself goes away. A link to nowhere may be a volume that is not mounted,
+    /// but DROP TABLESPACE also leaves one for a moment.
+    fn behind_link(&self, link: &Path, target: &Path) -> Result<Option<Metadata>> {
+        for _ in 0..20 {
+            let found = unless_vanished(fs::metadata(target), "follow", target)?;
+            if found.is_some() || !link.is_symlink() {
+                return Ok(found);
+            }
+            self.interrupt.sleep(Duration::from_millis(50))?;
+        }
+        Err(Error::Unfit {
+            problem: format!("the link {link:?} leads nowhere: {target:?} does not exist"),
+            hint: "mount what it points to, or remove the link if nothing needs it",
+        })
+    }
+
+    fn add(&mut self, path: Vec<u8>, mode: u32, size: Option<u64>) {
+        self.inventory.items.push(Item { path, mode: mode & 0o777, size });
+    }
+}

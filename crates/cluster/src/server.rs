@@ -1,0 +1,226 @@
+//! A connection to the server, and the questions that we ask it.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pgclient::{Connection, Target};
+use pgformat::Major;
+use pgformat::relation::RelationId;
+use quietio::Interrupt;
+
+use crate::error::attempt;
+use crate::{Error, Result};
+
+/// A session may wait long for a checkpoint, and then sit idle for hours.
+const PREPARE_SESSION: &str = "
+    SELECT pg_catalog.set_config('search_path', 'pg_catalog', false);
+    SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ('statement_timeout', 'lock_timeout',
+        'transaction_timeout', 'idle_session_timeout', 'idle_in_transaction_session_timeout')";
+
+pub struct Server {
+    pub(crate) connection: Connection,
+    /// Narrowed to the host that answered, so that further connections reach the same server.
+    pub(crate) target: Target,
+    pub(crate) interrupt: Interrupt,
+    pub major: Major,
+    pub standby: bool,
+}
+
+/// Paths as the server sees them.
+pub struct Locations {
+    pub data_directory: PathBuf,
+    pub config_file: PathBuf,
+    pub hba_file: PathBuf,
+    pub ident_file: PathBuf,
+}
+
+#[derive(Debug, Default, Clone)]
+pub struct RelationName {
+    pub database: Option<String>,
+    pub relation: Option<String>,
+}
+
+/// With `encoding` SQL_ASCII the server converts nothing, so paths arrive as the bytes they are.
+pub(crate) fn connect(
+    target: &Target,
+    encoding: &str,
+    interrupt: &Interrupt,
+) -> pgclient::Result<Connection> {
+    let mut connection =
+        Connection::open(&target.clone().with(c"client_encoding", encoding), interrupt.flag())?;
+    connection.query(PREPARE_SESSION, &[])?;
+    Ok(connection)
+}
+
+impl Server {
+    pub fn connect(target: &Target, interrupt: &Interrupt) -> Result<Self> {
+        let mut connection = attempt("connect", || connect(target, "SQL_ASCII", interrupt))?;
+        let major = Major::from_server_version_num(connection.server_version_num())?;
+        let standby = attempt("query the server", || {
+            connection.query("SELECT pg_is_in_recovery()", &[])?.only()?.flag(0)
+        })?;
+        Ok(Server {
+            target: connection.pinned(target),
+            connection,
+            interrupt: interrupt.clone(),
+            major,
+            standby,
+        })
+    }
+
+    pub fn version_num(&self) -> u32 {
+        self.connection.server_version_num()
+    }
+
+    /// The signatures of the functions that start and stop a backup.
+    fn backup_functions(&self) -> [&'static str; 2] {
+        if self.major.0 >= 15 {
+            ["pg_backup_start(text, boolean)", "pg_backup_stop(boolean)"]
+        } else {
+            ["pg_start_backup(text, boolean, boolean)", "pg_stop_backup(boolean, boolean)"]
+        }
+    }
+
+    /// Finds every missing privilege at once, so that one round of grants is enough.
+    pub fn check_fit_for_backup(&mut self) -> Result<()> {
+        let functions = self.backup_functions();
+        let row = attempt("check the role's privileges", || {
+            let sql = "SELECT current_setting('wal_level') = 'minimal', quote_ident(current_user), quote_ident(current_database()),
+                    rolsuper OR rolreplication, pg_has_role('pg_read_all_settings', 'USAGE'),
+                    has_function_privilege($1, 'EXECUTE'), has_function_privilege($2, 'EXECUTE')
+                FROM pg_roles WHERE rolname = current_user";
+            let row = self.connection.query(sql, &functions)?.only()?;
+            Ok((
+                row.flag(0)?,
+                row.text(1)?,
+                row.text(2)?,
+                [row.flag(3)?, row.flag(4)?, row.flag(5)?, row.flag(6)?],
+            ))
+        });
+        let (minimal, role, database, held) = row?;
+        if minimal {
+            return Err(Error::Unfit {
+                problem: "wal_level is minimal, which leaves out WAL that an online backup needs"
+                    .into(),
+                hint: "set wal_level = replica and max_wal_senders above 0, and restart the server",
+            });
+        }
+        let grants = [
+            format!("  ALTER ROLE {role} REPLICATION;"),
+            format!("  GRANT pg_read_all_settings TO {role};"),
+            format!("  GRANT EXECUTE ON FUNCTION {} TO {role};", functions[0]),
+            format!("  GRANT EXECUTE ON FUNCTION {} TO {role};", functions[1]),
+        ];
+        let missing: Vec<_> = grants
+            .into_iter()
+            .zip(held)
+            .filter(|(_, held)| !held)
+            .map(|(grant, _)| grant)
+            .collect();
+        if missing.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::Privileges { role, database, grants: missing.join("\n") })
+        }
+    }
+
+    pub fn locations(&mut self) -> Result<Locations> {
+        attempt("ask where the server's files are", || {
+            let sql = "SELECT current_setting('data_directory'), current_setting('config_file'),
+                current_setting('hba_file'), current_setting('ident_file')";
+            let row = self.connection.query(sql, &[])?.only()?;
+            let path =
+                |column| row.bytes(column).map(|bytes| PathBuf::from(OsStr::from_bytes(bytes)));
+            Ok(Locations {
+                data_directory: path(0)?,
+                config_file: path(1)?,
+                hba_file: path(2)?,
+                ident_file: path(3)?,
+            })
+        })
+    }
+
+    /// Recovery refuses to run with these lower than the WAL was written with, so the values in
+    /// force are needed wherever the configuration files say otherwise.
+    pub fn settings_missing_from_files(&mut self) -> Result<BTreeMap<String, String>> {
+        let sql = "SELECT name, setting FROM pg_settings WHERE (source = 'command line' OR pending_restart) AND name IN (
+            'max_connections', 'max_worker_processes', 'max_wal_senders', 'max_prepared_transactions', 'max_locks_per_transaction')";
+        attempt("read the server's settings", || {
+            self.connection
+                .query(sql, &[])?
+                .into_iter()
+                .map(|row| Ok((row.text(0)?, row.text(1)?)))
+                .collect()
+        })
+    }
+
+    pub fn enabled_subscriptions(&mut self) -> Result<u64> {
+        let sql = "SELECT count(subenabled) FROM pg_subscription WHERE subenabled";
+        attempt("count the subscriptions", || self.connection.query(sql, &[])?.only()?.parse(0))
+    }
+
+    /// Whether anybody would feel a fast checkpoint: WAL is being written, or queries keep running.
+    pub fn is_busy(&mut self) -> Result<bool> {
+        const SAMPLES: u32 = 5;
+        /// An idle server still logs a few small records now and then.
+        const IDLE_WAL_BYTES: u64 = 4096;
+        let sql = "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END - '0/0',
+            EXISTS (SELECT FROM pg_stat_activity WHERE state = 'active' AND backend_type = 'client backend'
+                AND application_name <> current_setting('application_name'))";
+        let (mut first_position, mut active_samples) = (None, 0);
+        for _ in 0..SAMPLES {
+            let (position, active) = attempt("see how busy the server is", || {
+                let row = self.connection.query(sql, &[])?.only()?;
+                Ok((row.parse::<u64>(0)?, row.flag(1)?))
+            })?;
+            active_samples += u32::from(active);
+            if position.saturating_sub(*first_position.get_or_insert(position)) > IDLE_WAL_BYTES
+                || active_samples > 1
+            {
+                return Ok(true);
+            }
+            self.interrupt.sleep(Duration::from_millis(30))?;
+        }
+        Ok(false)
+    }
+
+    /// The name of each relation, as far as it can be had: a damaged cluster may not answer, and a
+    /// report with numbers only is better than none.
+    pub fn relation_names(&mut self, relations: &[RelationId]) -> Vec<RelationName> {
+        let mut current: Option<(u32, Option<String>, Option<Connection>)> = None;
+        let mut name = |id: &RelationId| {
+            if current.as_ref().is_none_or(|(database, ..)| *database != id.database) {
+                let (name, connection) = self.visit_database(id.database);
+                current = Some((id.database, name, connection));
+            }
+            let (_, database, connection) = current.as_mut().expect("it was just set");
+            let relation = connection.as_mut().and_then(|connection| {
+                let parameters = [id.tablespace.to_string(), id.number.to_string()];
+                let rows = connection.query(
+                    "SELECT pg_filenode_relation($1, $2)::text",
+                    &[&parameters[0], &parameters[1]],
+                );
+                rows.and_then(|rows| rows.only()?.text(0)).ok()
+            });
+            RelationName { database: database.clone(), relation }
+        };
+        relations.iter().map(&mut name).collect()
+    }
+
+    /// Database 0 stands for the shared catalogs, which any database can name.
+    fn visit_database(&mut self, oid: u32) -> (Option<String>, Option<Connection>) {
+        let rows = self
+            .connection
+            .query("SELECT datname FROM pg_database WHERE oid = $1", &[&oid.to_string()]);
+        let name = rows.and_then(|rows| Ok(rows.only()?.bytes(0)?.to_vec())).ok();
+        let target = match &name {
+            Some(name) => Some(self.target.clone().with_database(name)),
+            None => (oid == 0).then(|| self.target.clone()),
+        };
+        let connection = target.and_then(|target| connect(&target, "UTF8", &self.interrupt).ok());
+        (name.map(|name| String::from_utf8_lossy(&name).into_owned()), connection)
+    }
+}

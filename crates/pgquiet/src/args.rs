@@ -1,0 +1,263 @@
+//! Commands and flags. Their doc comments are the help text.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use repo::{BackupId, Compression};
+
+use crate::units;
+
+const AFTER_HELP: &str = "\
+A setting comes from its flag, else from a variable (--max-rate is PGQUIET_MAX_RATE), else from pgquiet.toml.
+
+Exit status: 0 done and durable, 1 failed or refused, 2 wrong usage, 3 damage found.";
+
+/// PostgreSQL backup and recovery that a busy database does not feel.
+#[derive(Parser)]
+#[command(name = "pgquiet", version, after_help = AFTER_HELP, disable_help_flag = true, arg_required_else_help = true)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Settings file [default: pgquiet.toml here, in ~/.config/pgquiet or in /etc/pgquiet]
+    #[arg(long, global = true, value_name = "FILE", help_heading = "General")]
+    pub config: Option<PathBuf>,
+    /// Print help (-h is the host, as in psql)
+    #[arg(long, short = '?', global = true, action = ArgAction::Help, help_heading = "General")]
+    help: Option<bool>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Back up a running cluster, creating the repository if it is absent
+    Backup(Backup),
+    /// Restore a backup into a directory that `pg_ctl start` finishes
+    Restore(Restore),
+    /// List the backups, oldest first
+    List(Common),
+    /// Read back every stored byte and check it against its digest
+    Verify(Verify),
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// The repository's folder
+    #[arg(long, value_parser = OsStringValueParser::new().try_map(repository_folder))]
+    pub repo: PathBuf,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Backup {
+    #[command(flatten)]
+    pub common: Common,
+    /// The data directory, if its path here is not the one that the server reports
+    #[arg(long, short = 'D')]
+    pub pgdata: Option<PathBuf>,
+    /// How to read the cluster's files
+    #[arg(long, value_enum, default_value = "auto")]
+    pub source: Source,
+    /// Store everything afresh
+    #[arg(long)]
+    pub full: bool,
+    /// A note to show beside the backup
+    #[arg(long, value_name = "TEXT", value_parser = label)]
+    pub label: Option<String>,
+    /// zstd[:LEVEL], lz4 or none
+    #[arg(long, value_name = "METHOD", default_value = "zstd:1")]
+    pub compress: Compression,
+    /// auto is fast on an idle server and spread on a busy one
+    #[arg(long, value_enum, default_value = "auto")]
+    pub checkpoint: Checkpoint,
+    /// Start a new pack after this much; a killed backup loses only its last pack [default: 128MB]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub pack_size: Option<u64>,
+    #[command(flatten)]
+    pub connection: Connection,
+    #[command(flatten)]
+    pub pacing: Pacing,
+}
+
+#[derive(Args)]
+pub struct Restore {
+    #[command(flatten)]
+    pub common: Common,
+    /// The new data directory: absent, empty, or left by an unfinished restore
+    #[arg(long, short = 'D', alias = "pgdata", value_name = "DIR")]
+    pub directory: PathBuf,
+    /// The backup to restore [default: the newest]
+    #[arg(long, value_name = "ID")]
+    pub backup: Option<BackupId>,
+    /// Put the tablespace that was at OLD at NEW; write \= for an = in a path
+    #[arg(long, short = 'T', value_name = "OLD=NEW", value_parser = OsStringValueParser::new().try_map(tablespace_mapping))]
+    pub tablespace_mapping: Vec<(PathBuf, PathBuf)>,
+    /// Recover through all the WAL there is, or only until the cluster is consistent
+    #[arg(long, value_enum, default_value = "latest")]
+    pub target: Target,
+    /// Start as a standby instead of promoting
+    #[arg(long)]
+    pub standby: bool,
+    /// Keep the source's archive_mode instead of turning archiving off
+    #[arg(long)]
+    pub archive: bool,
+    /// Who will run the server, when root restores [default: the directory's owner, else the source's]
+    #[arg(long, value_name = "USER")]
+    pub owner: Option<String>,
+    /// Make every check and show what would be restored, but write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub pacing: Pacing,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    #[command(flatten)]
+    pub common: Common,
+    /// Only this backup [default: all]
+    #[arg(long, value_name = "ID")]
+    pub backup: Option<BackupId>,
+    #[command(flatten)]
+    pub pacing: Pacing,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Connection (as in psql)")]
+pub struct Connection {
+    /// Database name, connection string or URI
+    #[arg(long, short)]
+    pub dbname: Option<OsString>,
+    /// Server host or socket folder
+    #[arg(long, short)]
+    pub host: Option<OsString>,
+    /// Server port
+    #[arg(long, short)]
+    pub port: Option<OsString>,
+    /// Role to connect as
+    #[arg(long, short = 'U')]
+    pub username: Option<OsString>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Pacing")]
+pub struct Pacing {
+    /// Worker threads [default: twice the CPUs, from 4 to 16]
+    #[arg(long, short, value_parser = clap::value_parser!(u16).range(1..=quietio::MAX_JOBS as i64))]
+    pub jobs: Option<u16>,
+    /// auto yields to the database; off runs at full speed and normal priority
+    #[arg(long, value_enum, default_value = "auto")]
+    pub pace: Pace,
+    /// The delay that this command may add to the database's statements
+    #[arg(long, value_name = "DURATION", value_parser = units::duration, default_value = "2ms")]
+    pub latency_budget: Duration,
+    /// Never go faster than this, such as 100MB (a second)
+    #[arg(long, value_name = "RATE", value_parser = units::rate)]
+    pub max_rate: Option<u64>,
+    /// How reads keep out of the page cache
+    #[arg(long, value_enum, default_value = "auto")]
+    pub read_path: ReadPath,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Source {
+    Auto,
+    Local,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Checkpoint {
+    Auto,
+    Fast,
+    Spread,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Target {
+    Latest,
+    Immediate,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Pace {
+    Auto,
+    Off,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ReadPath {
+    Auto,
+    Dontcache,
+    Residency,
+}
+
+impl Connection {
+    pub fn target(&self) -> cluster::Target {
+        // A connection string comes last, so that it wins over the other flags as it does in psql.
+        let given = [
+            (c"host", &self.host),
+            (c"port", &self.port),
+            (c"user", &self.username),
+            (c"dbname", &self.dbname),
+        ];
+        given.into_iter().fold(cluster::Target::default(), |target, (keyword, value)| match value {
+            Some(value) => target.with(keyword, value.as_bytes()),
+            None => target,
+        })
+    }
+}
+
+fn repository_folder(text: OsString) -> Result<PathBuf, &'static str> {
+    match text.as_bytes() {
+        [] => Err("it is empty"),
+        // Taking a URL for a relative path would leave the backup on this machine, unnoticed.
+        bytes
+            if bytes
+                .split(|&byte| byte == b'/')
+                .next()
+                .is_some_and(|first| first.ends_with(b":")) =>
+        {
+            Err("this version keeps repositories only in folders")
+        }
+        // The shell does not expand it in a settings file or after `--repo=`.
+        [b'~', b'/', rest @ ..] => Ok(std::env::home_dir()
+            .ok_or("there is no home folder for ~")?
+            .join(OsStr::from_bytes(rest))),
+        _ => Ok(text.into()),
+    }
+}
+
+fn label(text: &str) -> Result<String, &'static str> {
+    // The server copies it raw into backup_label, where a line break would start a new field.
+    if text.contains(char::is_control) {
+        Err("a label cannot hold line breaks or other control characters")
+    } else if text.len() > 1000 {
+        Err("a label can have at most 1000 bytes")
+    } else {
+        Ok(text.to_owned())
+    }
+}
+
+fn tablespace_mapping(text: OsString) -> Result<(PathBuf, PathBuf), &'static str> {
+    let mut sides = vec![Vec::new()];
+    let mut bytes = text.as_bytes().iter().copied().peekable();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'=' => sides.push(Vec::new()),
+            _ => sides
+                .last_mut()
+                .expect("there is always one")
+                .push(bytes.next_if(|&next| (byte, next) == (b'\\', b'=')).unwrap_or(byte)),
+        }
+    }
+    match <[_; 2]>::try_from(sides) {
+        Ok(sides) if sides.iter().all(|side| !side.is_empty()) => {
+            Ok(sides.map(|side| PathBuf::from(OsString::from_vec(side))).into())
+        }
+        _ => Err(r"expected OLD=NEW, with \= for an = inside a path"),
+    }
+}

@@ -1,0 +1,91 @@
+use std::time::Instant;
+
+use quietio::Interrupt;
+use serde_json::json;
+
+use super::bulk::Bulk;
+use super::describe;
+use crate::Exit;
+use crate::args::{self, Checkpoint, Source};
+use crate::console::Console;
+use crate::units::{count, show_size};
+
+pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
+    let began = Instant::now();
+    let source = match args.source {
+        Source::Auto | Source::Local => "local",
+    };
+    let options = backup::Options {
+        target: args.connection.target(),
+        data_directory: args.pgdata.clone(),
+        repository_folder: Some(args.common.repo.clone()),
+        label: args.label.clone(),
+        checkpoint: match args.checkpoint {
+            Checkpoint::Auto => backup::Checkpoint::Auto,
+            Checkpoint::Fast => backup::Checkpoint::Fast,
+            Checkpoint::Spread => backup::Checkpoint::Spread,
+        },
+        compression: args.compress,
+        pack_bytes: args.pack_size.unwrap_or(repo::DEFAULT_PACK_BYTES),
+        full: args.full,
+    };
+    let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
+    let outcome = backup::run(&options, &bulk.repository, &bulk.crew, &bulk.reader, console)?;
+    bulk.warn_if_cache_was_used(console);
+
+    let seconds = began.elapsed().as_secs_f64();
+    if args.common.json {
+        let details = json!({
+            "source": source,
+            "seconds": seconds,
+            "pages_checked": outcome.pages_checked,
+            "pages_replaced_by_wal": outcome.pages_replaced_by_wal,
+        });
+        console.json(&describe::merged(describe::backup_json(&outcome.root), details))?;
+    } else {
+        console.result(summary(&outcome, source, seconds).join("\n"))?;
+    }
+    Ok(Exit::unless_damaged(outcome.root.corrupt_pages() > 0))
+}
+
+fn summary(outcome: &backup::Outcome, source: &str, seconds: f64) -> Vec<String> {
+    let (root, sizes) = (&outcome.root, outcome.root.sizes);
+    let (first, last) = root.wal_ends();
+    let checks = if root.source.data_checksums {
+        "headers and checksums"
+    } else {
+        "headers only, since the cluster has no checksums"
+    };
+    let mut lines = vec![
+        format!("Backup {} is stored and durable ({seconds:.1} s).", root.id),
+        format!(
+            "  read     {} in {}, from the {source} data directory",
+            show_size(sizes.cluster_bytes),
+            count(sizes.files, "file")
+        ),
+        format!("  stored   {} ({})", show_size(sizes.stored_bytes), root.compression),
+        format!("  WAL      {} to {} on timeline {}", first.start, last.end, last.timeline),
+        format!("  checked  {}: {checks}", count(outcome.pages_checked, "page")),
+    ];
+    if sizes.reused_bytes > 0 {
+        lines.insert(
+            3,
+            format!("  reused   {} that was already stored", show_size(sizes.reused_bytes)),
+        );
+    }
+    if outcome.pages_replaced_by_wal > 0 {
+        lines.push(format!(
+            "  excused  {} that read badly and that the backup's WAL replaces",
+            count(outcome.pages_replaced_by_wal, "page")
+        ));
+    }
+    if root.corrupt_pages() > 0 {
+        lines.push(format!(
+            "The cluster has {}. The backup holds it as it is, and is marked:",
+            count(root.corrupt_pages(), "corrupt page")
+        ));
+        lines.extend(describe::corruption(&root.corrupt_files));
+        lines.push("Keep your earlier backups and check the disk. REINDEX mends an index; a table's rows need an earlier backup.".into());
+    }
+    lines
+}

@@ -1,0 +1,87 @@
+//! How a backup is shown. The JSON fields are a contract, kept apart from the stored root.
+
+use repo::{CorruptFile, Root};
+use serde_json::{Value, json};
+
+use crate::units::count;
+
+const MOST_LISTED_RUNS: usize = 10;
+
+pub fn backup_json(root: &Root) -> Value {
+    let (first, last) = root.wal_ends();
+    json!({
+        "id": root.id,
+        "label": root.label,
+        "started_at": root.started_at,
+        "stopped_at": root.stopped_at,
+        "postgres_version": root.cluster.major,
+        "system_identifier": root.cluster.system_identifier,
+        "timeline": last.timeline,
+        "start_lsn": first.start,
+        "stop_lsn": last.end,
+        "from_standby": root.source.standby,
+        "data_checksums": root.source.data_checksums,
+        "compression": root.compression,
+        "files": root.sizes.files,
+        "cluster_bytes": root.sizes.cluster_bytes,
+        "wal_segments": root.sizes.wal_segments,
+        "stored_bytes": root.sizes.stored_bytes,
+        "reused_bytes": root.sizes.reused_bytes,
+        "tablespaces": root.source.tablespaces,
+        "corrupt_pages": root.corrupt_pages(),
+        "corrupt_files": root.corrupt_files,
+    })
+}
+
+/// Adds the fields of one JSON object to another.
+pub fn merged(mut object: Value, more: Value) -> Value {
+    if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
+        object.extend(more);
+    }
+    object
+}
+
+pub fn local_time(time: jiff::Timestamp) -> String {
+    time.to_zoned(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S %Z").to_string()
+}
+
+/// Text from a server or a user, with nothing that a terminal would act on.
+pub fn printable(text: &str) -> String {
+    text.chars()
+        .map(|character| {
+            if character.is_control() {
+                character.escape_default().to_string()
+            } else {
+                character.into()
+            }
+        })
+        .collect()
+}
+
+pub fn corruption(files: &[CorruptFile]) -> Vec<String> {
+    files.iter().map(corrupt_file).collect()
+}
+
+fn corrupt_file(file: &CorruptFile) -> String {
+    let run = |&(first, last): &(u32, u32)| {
+        if first == last { first.to_string() } else { format!("{first}-{last}") }
+    };
+    let mut runs: Vec<_> = file.blocks.iter().take(MOST_LISTED_RUNS).map(run).collect();
+    if file.blocks.len() > MOST_LISTED_RUNS {
+        runs.push(format!("and more ({})", count(file.pages(), "page")));
+    }
+    let relation = file.relation.as_deref().map_or("an unknown relation".into(), printable);
+    let database = file
+        .database
+        .as_deref()
+        .map_or(String::new(), |name| format!(" in database {}", printable(name)));
+    let blocks = if file.pages() == 1 { "block" } else { "blocks" };
+    let rebuilt = if file.fork.is_map() { " (the server rebuilds pages of this fork)" } else { "" };
+    format!(
+        "  {relation}{database}, {} fork, {blocks} {}, file {:?}: {}{rebuilt}",
+        file.fork,
+        runs.join(", "),
+        file.path,
+        file.problem
+    )
+}

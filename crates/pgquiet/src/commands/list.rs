@@ -1,0 +1,68 @@
+use quietio::{Observer, Reader};
+use repo::{Listed, Repository};
+use serde_json::json;
+
+use super::describe;
+use crate::Exit;
+use crate::args::Common;
+use crate::console::Console;
+use crate::units::{count, show_size};
+
+pub fn run(args: &Common, console: &Console) -> anyhow::Result<Exit> {
+    let catalog = Repository::in_folder(args.repo.clone(), Reader::default()).catalog()?;
+    let damage: Vec<_> = catalog
+        .damage
+        .iter()
+        .chain(catalog.backups.iter().flat_map(|listed| &listed.damage))
+        .collect();
+    if args.json {
+        let backups: Vec<_> = catalog
+            .backups
+            .iter()
+            .filter_map(|listed| listed.root.as_ref())
+            .map(describe::backup_json)
+            .collect();
+        console.json(&json!({ "backups": backups, "damaged_objects": damage }))?;
+    } else if catalog.backups.is_empty() {
+        console.result("No backups yet.")?;
+    } else {
+        let heading = ["ID", "FINISHED", "VERSION", "TIMELINE", "CLUSTER", "STORED", "NOTES"]
+            .map(String::from);
+        console.result(table(
+            [heading].into_iter().chain(catalog.backups.iter().map(row)).collect(),
+        ))?;
+    }
+    for damage in &damage {
+        console.warn(&format!("the repository is damaged: {damage}; run `pgquiet verify`"));
+    }
+    Ok(Exit::unless_damaged(!damage.is_empty()))
+}
+
+fn row(listed: &Listed) -> [String; 7] {
+    let Some(root) = &listed.root else {
+        return [&listed.id.to_string(), "?", "?", "?", "?", "?", "UNREADABLE"].map(String::from);
+    };
+    let notes = [
+        (root.corrupt_pages() > 0).then(|| count(root.corrupt_pages(), "CORRUPT page")),
+        root.source.standby.then(|| "from a standby".into()),
+        (!root.label.is_empty()).then(|| describe::printable(&root.label)),
+    ];
+    [
+        root.id.to_string(),
+        describe::local_time(root.stopped_at),
+        root.cluster.major.to_string(),
+        root.wal_ends().1.timeline.to_string(),
+        show_size(root.sizes.cluster_bytes),
+        show_size(root.sizes.stored_bytes),
+        notes.into_iter().flatten().collect::<Vec<_>>().join("; "),
+    ]
+}
+
+fn table<const COLUMNS: usize>(rows: Vec<[String; COLUMNS]>) -> String {
+    let widths: [_; COLUMNS] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let line = |row: &[String; COLUMNS]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>()
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n")
+}

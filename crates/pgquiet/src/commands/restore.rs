@@ -1,0 +1,117 @@
+use std::time::Instant;
+
+use quietio::{Interrupt, Observer};
+use restore::{Plan, Recovery};
+use serde_json::json;
+
+use super::bulk::Bulk;
+use super::describe;
+use crate::Exit;
+use crate::args::{self, Target};
+use crate::console::Console;
+use crate::units::{count, show_size};
+
+pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
+    let began = Instant::now();
+    let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
+    let catalog = bulk.repository.catalog()?;
+    let listed = catalog.choose(args.backup)?;
+    let root = listed.root()?;
+    let options = restore::Options {
+        directory: args.directory.clone(),
+        tablespace_mappings: args.tablespace_mapping.clone(),
+        owner: args.owner.clone(),
+        recovery: Recovery {
+            standby: args.standby,
+            immediate: args.target == Target::Immediate,
+            archive: args.archive,
+        },
+    };
+    let plan = Plan::new(root, &options)?;
+
+    let harmless_damage: Vec<_> = catalog.damage.iter().chain(&listed.damage).collect();
+    for damage in &harmless_damage {
+        console.warn(&format!(
+            "the repository is damaged, though not so as to affect this restore: {damage}"
+        ));
+    }
+    if root.source.enabled_subscriptions > 0 {
+        console.warn(&format!(
+            "the cluster has {}; once started, it will take changes that the source then never gets. To prevent that, start \
+             it with -o '-c max_logical_replication_workers=0' and disable them",
+            count(root.source.enabled_subscriptions, "enabled logical subscription"),
+        ));
+    }
+    if !args.dry_run {
+        plan.execute(&bulk.repository, &bulk.crew, console)?;
+        bulk.warn_if_cache_was_used(console);
+    }
+
+    let seconds = began.elapsed().as_secs_f64();
+    if args.common.json {
+        console.json(&json!({
+            "backup": describe::backup_json(root),
+            "directory": repo::RawPath::from(&plan.directory),
+            "tablespaces": plan.tablespaces,
+            "owner": plan.owner(),
+            "restored_bytes": root.restored_bytes(),
+            "dry_run": args.dry_run,
+            "seconds": seconds,
+        }))?;
+    } else {
+        console.result(summary(&plan, args.dry_run, seconds).join("\n"))?;
+    }
+    Ok(Exit::unless_damaged(root.corrupt_pages() > 0 || !harmless_damage.is_empty()))
+}
+
+fn summary(plan: &Plan<'_>, dry_run: bool, seconds: f64) -> Vec<String> {
+    let (root, directory) = (plan.root, &plan.directory);
+    let mut lines = vec![
+        if dry_run {
+            format!("Would restore backup {} into {directory:?}. Nothing was written.", root.id)
+        } else {
+            format!(
+                "Restored backup {} into {directory:?}, checked and durable ({seconds:.1} s).",
+                root.id
+            )
+        },
+        format!(
+            "  size        {} with its WAL, for PostgreSQL {}",
+            show_size(root.restored_bytes()),
+            root.cluster.major
+        ),
+        format!(
+            "  recovers    to the backup's end, {}; no later WAL is stored",
+            describe::local_time(root.stopped_at)
+        ),
+        format!(
+            "  then        {}",
+            if plan.recovery.standby {
+                "stays a standby; set primary_conninfo for it to follow"
+            } else {
+                "promotes onto a new timeline"
+            }
+        ),
+        format!(
+            "  settings    archiving is {}, and synchronous_standby_names is cleared",
+            if plan.recovery.archive { "as on the source" } else { "off (--archive keeps it)" }
+        ),
+    ];
+    lines.extend(plan.owner().map(|owner| format!("  owner       {owner}")));
+    lines.extend(
+        plan.tablespaces
+            .iter()
+            .map(|placed| format!("  tablespace  {} at {:?}", placed.oid, placed.to)),
+    );
+    if root.corrupt_pages() > 0 {
+        lines.push(format!(
+            "The cluster had {} when it was backed up, and so has this copy:",
+            count(root.corrupt_pages(), "corrupt page")
+        ));
+        lines.extend(describe::corruption(&root.corrupt_files));
+    }
+    if !dry_run {
+        lines.push("`pg_ctl start` on that directory finishes the recovery.".into());
+    }
+    lines
+}

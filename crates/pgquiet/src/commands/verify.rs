@@ -1,0 +1,58 @@
+use quietio::Interrupt;
+use repo::verify::{BackupVerdict, Report};
+use serde_json::json;
+
+use super::bulk::Bulk;
+use super::describe;
+use crate::Exit;
+use crate::args;
+use crate::console::Console;
+use crate::units::{count, show_size};
+
+pub fn run(args: &args::Verify, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
+    let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
+    let report = repo::verify::verify(&bulk.repository, args.backup, &bulk.crew, console)?;
+    bulk.warn_if_cache_was_used(console);
+    if args.common.json {
+        console.json(&describe::merged(json!({ "clean": report.is_clean() }), json!(report)))?;
+    } else {
+        console.result(summary(&report).join("\n"))?;
+    }
+    Ok(Exit::unless_damaged(!report.is_clean()))
+}
+
+fn summary(report: &Report) -> Vec<String> {
+    let mut lines: Vec<_> = report.backups.iter().flat_map(verdict).collect();
+    for damaged in &report.damaged_objects {
+        let ids: Vec<_> = damaged.backups.iter().map(ToString::to_string).collect();
+        let affected = if ids.is_empty() { "no backup's contents".into() } else { ids.join(", ") };
+        lines.push(format!("{} {}; this affects {affected}", damaged.object, damaged.problem));
+    }
+    let checked = format!(
+        "Checked {} of {}",
+        show_size(report.checked_bytes),
+        count(report.backups.len() as u64, "backup")
+    );
+    lines.push(if report.is_clean() {
+        format!("{checked}: no damage.")
+    } else if report.damaged_objects.is_empty() {
+        format!("{checked}: they are stored whole, but with pages that were already corrupt in the cluster.")
+    } else {
+        format!("{checked}: {}. Check the repository's disk, and take a new backup.", count(report.damaged_objects.len() as u64, "damaged object"))
+    });
+    lines
+}
+
+fn verdict(backup: &BackupVerdict) -> Vec<String> {
+    let state = match (backup.restorable, backup.corrupt_files.is_empty()) {
+        (false, _) => "DAMAGED, cannot be restored",
+        (true, false) => "whole, but holds CORRUPT pages from the cluster",
+        (true, true) => "whole",
+    };
+    let mut lines = vec![format!("{}  {state}", backup.id)];
+    lines.extend(backup.damaged_files.iter().map(|path| format!("  lost part of {path:?}")));
+    let unnamed = backup.damaged_file_count - backup.damaged_files.len() as u64;
+    lines.extend((unnamed > 0).then(|| format!("  and of {}", count(unnamed, "more file"))));
+    lines.extend(describe::corruption(&backup.corrupt_files));
+    lines
+}

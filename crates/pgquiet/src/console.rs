@@ -1,0 +1,109 @@
+//! Results go to standard output. Progress, notes and errors go to standard error, with a bar on a
+//! terminal and an occasional line anywhere else.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use quietio::Observer;
+
+use crate::units::show_size;
+
+const LOG_LINE_INTERVAL: Duration = Duration::from_secs(10);
+const BAR: &str = "{prefix} {bar:20} {binary_bytes}/{binary_total_bytes}, {binary_bytes_per_sec}, {eta} left {wide_msg}";
+const SPINNER: &str = "{prefix} {spinner} {elapsed}";
+
+pub struct Console {
+    bar: ProgressBar,
+    is_terminal: bool,
+    logged_at: Mutex<Instant>,
+}
+
+impl Console {
+    pub fn new() -> Self {
+        let bar = ProgressBar::hidden().with_finish(ProgressFinish::AndClear);
+        Console {
+            bar,
+            is_terminal: io::stderr().is_terminal(),
+            logged_at: Mutex::new(Instant::now()),
+        }
+    }
+
+    pub fn end_progress(&self) {
+        self.bar.finish_and_clear();
+    }
+
+    /// A reader that has seen enough, such as `head`, is no failure.
+    pub fn result(&self, text: impl Display) -> anyhow::Result<()> {
+        self.end_progress();
+        match writeln!(io::stdout(), "{text}") {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            outcome => outcome.map_err(|error| anyhow::anyhow!("cannot print the result: {error}")),
+        }
+    }
+
+    pub fn json(&self, value: &impl serde::Serialize) -> anyhow::Result<()> {
+        self.result(serde_json::to_string_pretty(value).context("cannot encode the result")?)
+    }
+
+    pub fn error(&self, error: &anyhow::Error) {
+        self.line(format_args!("error: {error}"));
+    }
+
+    /// Losing standard error must not fail a backup.
+    fn line(&self, text: impl Display) {
+        let _ = self.bar.suspend(|| io::stderr().write_all(format!("{text}\n").as_bytes()));
+    }
+
+    fn log_progress(&self) {
+        let (bar, total) = (&self.bar, self.bar.length().unwrap_or(0));
+        let (done, rate) = (show_size(bar.position()), show_size(bar.per_sec() as u64));
+        let line = format!(
+            "{}: {done} of {}, {rate}/s, {} left {}",
+            bar.prefix(),
+            show_size(total),
+            HumanDuration(bar.eta()),
+            bar.message()
+        );
+        self.line(line.trim_end());
+    }
+}
+
+impl Observer for Console {
+    fn phase(&self, name: &str, total_bytes: Option<u64>) {
+        let template = if total_bytes.is_some() { BAR } else { SPINNER };
+        self.bar
+            .set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
+        self.bar.set_prefix(name.to_owned());
+        self.bar.set_length(total_bytes.unwrap_or(0));
+        self.bar.reset();
+        if self.is_terminal {
+            self.bar.set_draw_target(ProgressDrawTarget::stderr_with_hz(5));
+            self.bar.enable_steady_tick(Duration::from_millis(200));
+        } else {
+            self.line(
+                total_bytes.map_or(name.to_owned(), |total| format!("{name} {}", show_size(total))),
+            );
+        }
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.bar.inc(bytes);
+        let mut logged_at = self.logged_at.lock().expect("no holder panics");
+        if !self.is_terminal && logged_at.elapsed() >= LOG_LINE_INTERVAL {
+            *logged_at = Instant::now();
+            self.log_progress();
+        }
+    }
+
+    fn note(&self, text: &str) {
+        self.line(format_args!("note: {text}"));
+    }
+
+    fn warn(&self, text: &str) {
+        self.line(format_args!("warning: {text}"));
+    }
+}

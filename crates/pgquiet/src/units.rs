@@ -1,0 +1,96 @@
+//! Sizes, rates and durations, written as PostgreSQL writes them: `64MB` is binary.
+
+use std::time::Duration;
+
+const KIB: f64 = 1024.0;
+
+/// A number and its unit in lower case. A bare number is refused: tools disagree on what it means.
+fn quantity(text: &str) -> Option<(f64, String)> {
+    let text = text.trim();
+    let (number, unit) = text
+        .split_at(text.find(|character: char| !character.is_ascii_digit() && character != '.')?);
+    Some((number.parse().ok()?, unit.trim().to_lowercase()))
+}
+
+fn bytes(text: &str, suffix: &str) -> Option<u64> {
+    let (number, unit) = quantity(text)?;
+    let power = match unit.strip_suffix(suffix).unwrap_or(&unit).trim() {
+        "b" => 0,
+        "k" | "kb" | "kib" => 1,
+        "m" | "mb" | "mib" => 2,
+        "g" | "gb" | "gib" => 3,
+        "t" | "tb" | "tib" => 4,
+        _ => return None,
+    };
+    Some((number * KIB.powi(power)) as u64).filter(|&bytes| bytes > 0)
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    bytes(text, "").ok_or(
+        "expected a size above zero with a unit (B, kB, MB, GB or TB), such as 64MB or 1.5GB",
+    )
+}
+
+pub fn rate(text: &str) -> Result<u64, &'static str> {
+    bytes(text, "/s").ok_or(
+        "expected bytes a second above zero with a unit (kB, MB or GB), such as 100MB or 1.5GB/s",
+    )
+}
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parse = || {
+        let (number, unit) = quantity(text)?;
+        let seconds = match unit.as_str() {
+            "us" | "µs" | "μs" => 1e-6,
+            "ms" => 1e-3,
+            "s" => 1.0,
+            "min" => 60.0,
+            "h" => 3600.0,
+            "d" => 86_400.0,
+            _ => return None,
+        };
+        Duration::try_from_secs_f64(number * seconds).ok()
+    };
+    parse().ok_or("expected a duration with a unit (us, ms, s, min, h or d), such as 5ms or 0.5s")
+}
+
+pub fn show_size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
+/// `1 page`, `2 pages`.
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_size_is_binary() {
+        for text in ["64MB", "64 MB", " 64mb ", "64M", "64MiB", "65536kB", "0.0625GB", "64\u{a0}MB"]
+        {
+            assert_eq!(size(text), Ok(64 << 20), "{text}");
+            assert_eq!(rate(&format!("{}/s", text.trim_end())), Ok(64 << 20), "{text}");
+        }
+    }
+
+    #[test]
+    fn ambiguous_quantities_are_refused() {
+        for text in ["64", "", "MB", "0MB", "-1MB", "1,5GB", "100Mbit", "1e3MB", "1.2.3MB"] {
+            assert!(rate(text).is_err(), "{text}");
+        }
+        for text in ["5", "5m", "1,5ms", "99999999999999999999999d"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn durations_take_postgresql_units() {
+        for text in ["250us", "0.25ms", "250 µs"] {
+            assert_eq!(duration(text), Ok(Duration::from_micros(250)), "{text}");
+        }
+        assert_eq!(duration("7d"), duration("10080min"));
+    }
+}

@@ -1,0 +1,56 @@
+//! Asks which pages of a file are in the page cache, without bringing any in.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use rustix::mm::{MapFlags, ProtFlags};
+
+pub fn page_bytes() -> u64 {
+    rustix::param::page_size() as u64
+}
+
+/// One flag for each of `count` pages from `first_page`.
+///
+/// The kernel claims that everything is resident if the caller neither owns the file nor may
+/// write it. That errs on the safe side: nothing then looks like ours to drop.
+pub fn resident_pages(file: &File, first_page: u64, count: usize) -> io::Result<Vec<bool>> {
+    if count == 0 {
+        return Ok(Vec::new());
+    }
+    let length = count * page_bytes() as usize;
+    let mut flags = vec![0_u8; count];
+    // SAFETY: the mapping is new, is never read, and is gone before the block ends. `flags` has
+    // the one byte for each page that mincore writes.
+    unsafe {
+        let offset = first_page * page_bytes();
+        let address = rustix::mm::mmap(
+            std::ptr::null_mut(),
+            length,
+            ProtFlags::READ,
+            MapFlags::SHARED,
+            file,
+            offset,
+        )?;
+        let failure = (libc::mincore(address, length, flags.as_mut_ptr()) != 0)
+            .then(io::Error::last_os_error);
+        rustix::mm::munmap(address, length)?;
+        if let Some(failure) = failure {
+            return Err(failure);
+        }
+    }
+    Ok(flags.into_iter().map(|flag| flag & 1 == 1).collect())
+}
+
+/// How many pages of a range are cached or on their way in. Needs Linux 6.5.
+pub(crate) fn cached_page_count(file: &File, offset: u64, length: u64) -> io::Result<u64> {
+    /// The same on every architecture; libc does not name it on all of them.
+    const SYS_CACHESTAT: libc::c_long = 451;
+    let range = [offset, length];
+    let mut counts = [0_u64; 5];
+    // SAFETY: the arrays have the layouts of struct cachestat_range and struct cachestat.
+    let status = unsafe {
+        libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), range.as_ptr(), counts.as_mut_ptr(), 0)
+    };
+    if status == 0 { Ok(counts[0]) } else { Err(io::Error::last_os_error()) }
+}

@@ -1,0 +1,249 @@
+//! Writes through one bounded window.
+//!
+//! Each write starts its own write-back at once. When the window is full, the next writer waits
+//! for the oldest range to reach the device and drops it from the cache. So a job never has more
+//! than a window of dirty pages, however many workers and files it has.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Write};
+use std::num::NonZeroU64;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+
+use rustix::fs::{Advice, FallocateFlags};
+
+/// Each waiting range keeps a descriptor open.
+const MOST_WAITING_RANGES: usize = 128;
+const LARGEST_WRITE: u64 = 1 << 20;
+const PREALLOCATION_STEP: u64 = 32 << 20;
+/// An [`Appender`] writes multiples of this, so that no page is written back twice.
+const APPEND_UNIT: usize = 64 << 10;
+
+pub struct WriteWindow {
+    limit_bytes: AtomicU64,
+    flush_device: AtomicBool,
+    written_bytes: AtomicU64,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// Reserved by a writer and not yet known to be on the device.
+    open_bytes: u64,
+    waiting: VecDeque<WrittenRange>,
+    /// Waiting for write-back consumes its error, which the file's own sync would then miss. The
+    /// waiter may be writing another file, so the failure is kept and fails everyone.
+    failure: Option<i32>,
+}
+
+struct WrittenRange {
+    file: Arc<File>,
+    offset: u64,
+    length: u64,
+}
+
+impl WriteWindow {
+    pub fn new(limit_bytes: u64) -> Self {
+        WriteWindow {
+            limit_bytes: AtomicU64::new(limit_bytes),
+            flush_device: AtomicBool::new(false),
+            written_bytes: AtomicU64::new(0),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        }
+    }
+
+    /// With `flush_device`, each range is also pushed through the drive's own cache, so that the
+    /// database's next flush does not pay for it.
+    pub(crate) fn set_limits(&self, limit_bytes: u64, flush_device: bool) {
+        self.limit_bytes.store(limit_bytes, Ordering::Relaxed);
+        self.flush_device.store(flush_device, Ordering::Relaxed);
+    }
+
+    pub fn written_bytes(&self) -> u64 {
+        self.written_bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn write_at(&self, file: &Arc<File>, bytes: &[u8], mut offset: u64) -> io::Result<()> {
+        let step =
+            self.limit_bytes.load(Ordering::Relaxed).clamp(APPEND_UNIT as u64, LARGEST_WRITE);
+        for part in bytes.chunks(step as usize / APPEND_UNIT * APPEND_UNIT) {
+            let length = part.len() as u64;
+            self.reserve(length)?;
+            let outcome = file
+                .write_all_at(part, offset)
+                .and_then(|()| sync_range(file, offset, length, libc::SYNC_FILE_RANGE_WRITE));
+            let mut state = self.lock();
+            match outcome {
+                Ok(()) => {
+                    state.waiting.push_back(WrittenRange { file: Arc::clone(file), offset, length })
+                }
+                Err(_) => state.open_bytes -= length,
+            }
+            drop(state);
+            self.changed.notify_all();
+            outcome?;
+            self.written_bytes.fetch_add(length, Ordering::Relaxed);
+            offset += length;
+        }
+        Ok(())
+    }
+
+    /// Waits until everything written so far has left the cache. A job must call this, and see it
+    /// succeed, before it trusts the sync of any file that it wrote here.
+    pub fn drain(&self) -> io::Result<()> {
+        self.wait_until(|state| state.open_bytes == 0).map(drop)
+    }
+
+    fn reserve(&self, length: u64) -> io::Result<()> {
+        let mut state = self.wait_until(|state| {
+            let fits = state.open_bytes + length <= self.limit_bytes.load(Ordering::Relaxed);
+            state.open_bytes == 0 || (fits && state.waiting.len() < MOST_WAITING_RANGES)
+        })?;
+        state.open_bytes += length;
+        Ok(())
+    }
+
+    fn wait_until(&self, ready: impl Fn(&State) -> bool) -> io::Result<MutexGuard<'_, State>> {
+        let mut state = self.lock();
+        loop {
+            if let Some(code) = state.failure {
+                return Err(io::Error::from_raw_os_error(code));
+            }
+            if ready(&state) {
+                return Ok(state);
+            }
+            let Some(oldest) = state.waiting.pop_front() else {
+                state = self.changed.wait(state).expect("no holder panics");
+                continue;
+            };
+            drop(state);
+            let outcome = self.retire(&oldest);
+            state = self.lock();
+            state.open_bytes -= oldest.length;
+            if let Err(error) = outcome {
+                state.failure = Some(error.raw_os_error().unwrap_or(libc::EIO));
+            }
+            self.changed.notify_all();
+        }
+    }
+
+    fn retire(&self, range: &WrittenRange) -> io::Result<()> {
+        let wait = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+            | libc::SYNC_FILE_RANGE_WRITE
+            | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+        sync_range(&range.file, range.offset, range.length, wait)?;
+        if self.flush_device.load(Ordering::Relaxed) && range.length >= APPEND_UNIT as u64 {
+            range.file.sync_data()?;
+        }
+        let _ = rustix::fs::fadvise(
+            &range.file,
+            range.offset,
+            NonZeroU64::new(range.length),
+            Advice::DontNeed,
+        );
+        Ok(())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
+    }
+}
+
+fn sync_range(file: &File, offset: u64, length: u64, flags: u32) -> io::Result<()> {
+    // SAFETY: the call takes no pointers, and the descriptor is open.
+    if unsafe { libc::sync_file_range(file.as_raw_fd(), offset as i64, length as i64, flags) } == 0
+    {
+        return Ok(());
+    }
+    let error = io::Error::last_os_error();
+    // Where the call does not exist, the final sync still makes the data durable.
+    if error.raw_os_error() == Some(libc::ENOSYS) { Ok(()) } else { Err(error) }
+}
+
+/// Reserves blocks ahead of writing, which extends the file. It is only an optimisation: if space
+/// is really short, the writes say so.
+pub fn preallocate(file: &File, offset: u64, length: u64) {
+    // On Btrfs, preallocation turns the filesystem's compression off.
+    if rustix::fs::fstatfs(file)
+        .is_ok_and(|filesystem| filesystem.f_type != libc::BTRFS_SUPER_MAGIC)
+    {
+        let _ = rustix::fs::fallocate(file, FallocateFlags::empty(), offset, length);
+    }
+}
+
+pub fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+/// Writes a new file of unknown length from start to end, through a window.
+pub struct Appender {
+    file: Arc<File>,
+    window: Arc<WriteWindow>,
+    pending: Vec<u8>,
+    written: u64,
+    preallocated: u64,
+}
+
+impl Appender {
+    pub fn new(file: File, window: Arc<WriteWindow>) -> Self {
+        Appender { file: Arc::new(file), window, pending: Vec::new(), written: 0, preallocated: 0 }
+    }
+
+    /// Makes the contents durable. The directory entry is the caller's to sync.
+    pub fn finish(&mut self) -> io::Result<()> {
+        self.write_pending(self.pending.len())?;
+        self.window.drain()?;
+        self.file.set_len(self.written)?;
+        self.file.sync_all()
+    }
+
+    fn write_pending(&mut self, length: usize) -> io::Result<()> {
+        let mut pending = std::mem::take(&mut self.pending);
+        self.write_through(&pending[..length])?;
+        pending.drain(..length);
+        self.pending = pending;
+        Ok(())
+    }
+
+    fn write_through(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let end = self.written + bytes.len() as u64;
+        if end > self.preallocated && end >= LARGEST_WRITE {
+            // Growing with the file, so that a small one does not take the last of a disk.
+            self.preallocated = end + end.min(PREALLOCATION_STEP);
+            preallocate(&self.file, self.written, self.preallocated - self.written);
+        }
+        self.window.write_at(&self.file, bytes, self.written)?;
+        self.written = end;
+        Ok(())
+    }
+}
+
+impl Write for Appender {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let gap = self.pending.len().next_multiple_of(APPEND_UNIT) - self.pending.len();
+        if bytes.len() >= LARGEST_WRITE as usize {
+            // Large writes skip the copy, once the pending bytes have been rounded up and sent.
+            let (head, rest) = bytes.split_at(gap);
+            let (body, tail) = rest.split_at(rest.len() / APPEND_UNIT * APPEND_UNIT);
+            self.pending.extend_from_slice(head);
+            self.write_pending(self.pending.len())?;
+            self.write_through(body)?;
+            self.pending.extend_from_slice(tail);
+        } else {
+            self.pending.extend_from_slice(bytes);
+            if self.pending.len() >= LARGEST_WRITE as usize / 4 {
+                self.write_pending(self.pending.len() / APPEND_UNIT * APPEND_UNIT)?;
+            }
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

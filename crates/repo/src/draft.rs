@@ -1,0 +1,155 @@
+//! A backup that is being written, and the order in which it becomes real.
+//!
+//! A draft is marked unfinished before it stores a pack. A later draft may claim those packs
+//! without knowing whether their writer is dead, because the only way they can go is by their
+//! writer discarding them, and the two cannot both win: the claimer stores its claim and then looks
+//! for the marker, while the writer removes the marker and then looks for claims. Discarding
+//! writes nothing, so it works on a full disk.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
+use crate::catalog::{ROOTS, SPARE_ROOTS};
+use crate::record::{self, Empty};
+use crate::{BackupId, Error, Leftovers, PackId, Repository, Result, Root};
+
+pub(crate) const UNFINISHED: &str = "unfinished";
+
+pub(crate) fn unfinished_name(id: BackupId) -> String {
+    format!("{UNFINISHED}/{id}")
+}
+
+pub struct Draft<'repository> {
+    pub(crate) repository: &'repository Repository,
+    pub(crate) pack_bytes: u64,
+    id: BackupId,
+    packs_started: AtomicU32,
+    /// With their sizes.
+    sealed: Mutex<BTreeMap<PackId, u64>>,
+    claimed: Mutex<BTreeMap<PackId, u64>>,
+    publishing: AtomicBool,
+}
+
+impl<'repository> Draft<'repository> {
+    pub fn begin(repository: &'repository Repository, pack_bytes: u64) -> Result<Self> {
+        repository.store().discard_abandoned_uploads()?;
+        let id = BackupId::generate();
+        if !record::put(repository.store(), &unfinished_name(id), &Empty {})? {
+            return Err(Error::Interfered(unfinished_name(id)));
+        }
+        let (sealed, claimed) = (Mutex::default(), Mutex::default());
+        Ok(Draft {
+            repository,
+            pack_bytes,
+            id,
+            packs_started: AtomicU32::new(0),
+            sealed,
+            claimed,
+            publishing: AtomicBool::new(false),
+        })
+    }
+
+    pub fn id(&self) -> BackupId {
+        self.id
+    }
+
+    pub fn repository(&self) -> &'repository Repository {
+        self.repository
+    }
+
+    pub(crate) fn next_pack(&self) -> PackId {
+        PackId { writer: self.id, number: self.packs_started.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    pub(crate) fn note_sealed(&self, pack: PackId, size: u64) {
+        self.sealed.lock().expect("no holder panics").insert(pack, size);
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.sealed.lock().expect("no holder panics").values().sum()
+    }
+
+    /// Claims the packs of every unfinished backup.
+    pub fn claim_leftovers(&self) -> Result<Leftovers<'repository>> {
+        let store = self.repository.store();
+        let mut claimed = self.claimed.lock().expect("no holder panics");
+        for other in
+            self.repository.ids_under(UNFINISHED)?.into_iter().filter(|&other| other != self.id)
+        {
+            if let Some(root) = self.repository.listed(other)?.root {
+                // It was stopped after its root was stored, so it is a whole backup.
+                self.repository.complete(&root)?;
+            } else if !self.repository.packs_of(other)?.is_empty() {
+                record::put(store, &format!("claims/{other}/{}", self.id), &Empty {})?;
+                if record::exists(store, &unfinished_name(other))? {
+                    claimed.append(&mut self.repository.packs_of(other)?);
+                }
+            }
+        }
+        Leftovers::in_packs(self.repository, claimed.keys().copied())
+    }
+
+    /// Makes the backup real. Every pack that the root leads to must have been sealed.
+    pub fn publish(&self, root: &Root) -> Result<()> {
+        let store = self.repository.store();
+        let mut relied_on = self.claimed.lock().expect("no holder panics").clone();
+        relied_on.extend(&*self.sealed.lock().expect("no holder panics"));
+        let mut writers: Vec<_> = relied_on.keys().map(|pack| pack.writer).collect();
+        writers.dedup();
+        let mut present = BTreeMap::new();
+        for &writer in &writers {
+            present.append(&mut self.repository.packs_of(writer)?);
+        }
+        if let Some((pack, _)) =
+            relied_on.iter().find(|&(pack, size)| present.get(pack) != Some(size))
+        {
+            return Err(Error::Interfered(pack.to_string()));
+        }
+
+        // Even a put that reports failure may have stored the root.
+        self.publishing.store(true, Ordering::Relaxed);
+        let name = format!("{ROOTS}/{}", self.id);
+        if !record::put(store, &name, root)? {
+            return Err(Error::Interfered(name));
+        }
+        self.repository.complete(root)?;
+        writers.into_iter().try_for_each(|writer| Ok(store.delete(&unfinished_name(writer))?))
+    }
+
+    /// Removes the packs of a backup that failed, unless another one has claimed them or they may
+    /// belong to a stored root.
+    pub fn discard(&self) -> Result<()> {
+        let store = self.repository.store();
+        if self.publishing.load(Ordering::Relaxed)
+            && record::exists(store, &format!("{ROOTS}/{}", self.id))?
+        {
+            return Ok(());
+        }
+        store.delete(&unfinished_name(self.id))?;
+        if store.list(&format!("claims/{}", self.id))?.is_empty() {
+            for pack in self.repository.packs_of(self.id)?.keys() {
+                store.delete(&pack.to_string())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Repository {
+    /// The steps that follow the root. They may be repeated.
+    fn complete(&self, root: &Root) -> Result<()> {
+        record::put(self.store(), &format!("{SPARE_ROOTS}/{}", root.id), root)?;
+        Ok(self.store().delete(&unfinished_name(root.id))?)
+    }
+
+    fn packs_of(&self, writer: BackupId) -> Result<BTreeMap<PackId, u64>> {
+        let listed = self.store().list(&format!("packs/{writer}"))?;
+        Ok(listed
+            .iter()
+            .filter_map(|pack| {
+                Some((PackId { writer, number: pack.name.parse().ok()? }, pack.size))
+            })
+            .collect())
+    }
+}

@@ -1,0 +1,88 @@
+use serde::Serialize;
+
+use crate::BackupId;
+
+/// A stored object that is not what was written.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, thiserror::Error)]
+#[error("{object} {problem}")]
+pub struct Damage {
+    pub object: String,
+    /// Completes a sentence that begins with the object's name.
+    pub problem: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error(
+        "the repository is damaged: {0}\nhint: `pgquiet verify` shows which backups are still whole"
+    )]
+    Damaged(Damage),
+    #[error(
+        "the repository is damaged: {0}\nhint: move that file out of the repository, and the next backup writes it again"
+    )]
+    Unusable(Damage),
+    #[error(
+        "there is no repository at {0}\nhint: check --repo; the first `pgquiet backup` creates one"
+    )]
+    Absent(String),
+    #[error(
+        "{0} holds other files and is not a pgquiet repository\nhint: name an empty or new folder with --repo"
+    )]
+    NotARepository(String),
+    #[error(
+        "{object} needs {needs}, which this version of pgquiet does not know\nhint: upgrade pgquiet"
+    )]
+    TooNew { object: String, needs: String },
+    #[error(
+        "the repository belongs to another cluster: it holds {stored}, and this server is {found}\n\
+         hint: check the connection settings, or give this cluster a repository of its own"
+    )]
+    OtherCluster { stored: String, found: String },
+    #[error("the repository holds no backup\nhint: take one with `pgquiet backup`")]
+    NoBackups,
+    #[error("the repository has no backup {0}\nhint: `pgquiet list` shows what it has")]
+    NoSuchBackup(BackupId),
+    #[error(
+        "{0} is not as this backup wrote it, so the backup was not stored\nhint: find what else changes the repository, then run the backup again"
+    )]
+    Interfered(String),
+    #[error(transparent)]
+    Interrupted(#[from] quietio::Interrupted),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub(crate) fn damaged(object: impl ToString, problem: impl Into<String>) -> Self {
+        Error::Damaged(Damage { object: object.to_string(), problem: problem.into() })
+    }
+
+    /// For an object that must be there, being absent or unreadable is damage. Being forbidden is not.
+    pub(crate) fn reading(object: impl ToString, error: store::Error) -> Self {
+        if error.is_absent() {
+            Error::damaged(object, "is missing")
+        } else if error.is_media_error() {
+            Error::damaged(object, format!("cannot be read: {}", error.cause))
+        } else {
+            Error::Store(error)
+        }
+    }
+
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Error::Damaged(_) | Error::Unusable(_))
+    }
+
+    pub fn is_out_of_space(&self) -> bool {
+        matches!(self, Error::Store(error) if error.is_out_of_space())
+    }
+}
+
+/// Separates damage, which a caller may note and go on from, from other failures.
+pub(crate) fn split_damage<T>(outcome: Result<T>) -> Result<std::result::Result<T, Damage>> {
+    match outcome {
+        Err(Error::Damaged(damage)) => Ok(Err(damage)),
+        other => other.map(Ok),
+    }
+}

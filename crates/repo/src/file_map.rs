@@ -1,0 +1,89 @@
+//! From a range of a file to its bytes.
+
+use quietio::{Buffer, BufferPool};
+
+use crate::batch::pieces_of;
+use crate::{Entry, Extent, FrameReader, Piece, Repository, Result, SLOT_BYTES};
+
+/// A file's extents, each with the file slot at which it ends.
+pub struct FileMap(Vec<(u64, Extent)>);
+
+impl FileMap {
+    pub fn new(extents: &[Extent]) -> Self {
+        let mut end = 0;
+        let with_end = |&extent: &Extent| {
+            end += extent.slots();
+            (end, extent)
+        };
+        FileMap(extents.iter().map(with_end).collect())
+    }
+
+    /// The extents that make up a piece, trimmed to it.
+    pub fn extents_of(&self, piece: Piece) -> impl Iterator<Item = Extent> {
+        let (first, last) = (piece.first_slot(), piece.first_slot() + piece.slots() as u64);
+        let from_first = &self.0[self.0.partition_point(|&(end, _)| end <= first)..];
+        from_first.iter().map_while(move |&(end, extent)| {
+            let start = end - extent.slots();
+            let (skipped, slots) = (
+                first.saturating_sub(start),
+                end.min(last).checked_sub(start.max(first)).filter(|&slots| slots > 0)?,
+            );
+            Some(match extent {
+                Extent::Stored { frame, first_slot, .. } => Extent::Stored {
+                    frame,
+                    first_slot: first_slot.saturating_add(skipped as u16),
+                    slots: slots as u16,
+                },
+                Extent::Zeros { .. } => Extent::Zeros { slots: slots as u32 },
+            })
+        })
+    }
+}
+
+impl FrameReader<'_> {
+    /// The checked bytes of up to a frame's worth of extents, one after another.
+    pub fn gather<'a>(
+        &'a mut self,
+        extents: &[Extent],
+        scratch: &'a mut Buffer,
+    ) -> Result<&'a [u8]> {
+        let slots_of = |first_slot: u16, slots: u16| {
+            usize::from(first_slot)..usize::from(first_slot) + usize::from(slots)
+        };
+        if let [Extent::Stored { frame, first_slot, slots }] = *extents {
+            return self.slots(frame, slots_of(first_slot, slots));
+        }
+        let (mut stored, mut length) = (Vec::new(), 0);
+        for &extent in extents {
+            let place = length..length + extent.slots() as usize * SLOT_BYTES;
+            length = place.end;
+            match extent {
+                Extent::Stored { frame, first_slot, slots } => {
+                    stored.push((frame, slots_of(first_slot, slots), place))
+                }
+                Extent::Zeros { .. } => scratch[place].fill(0),
+            }
+        }
+        // So that each frame is decoded once, however the extents alternate.
+        stored.sort_by_key(|(frame, ..)| *frame);
+        for (frame, slots, place) in stored {
+            scratch[place].copy_from_slice(self.slots(frame, slots)?);
+        }
+        Ok(&scratch[..length])
+    }
+}
+
+impl Repository {
+    /// The whole of a small file.
+    pub fn read_file(&self, entry: &Entry) -> Result<Vec<u8>> {
+        let pool = BufferPool::new(1);
+        let (mut reader, mut scratch, map) =
+            (FrameReader::new(self, &pool), pool.take(), FileMap::new(entry.extents()));
+        let mut bytes = Vec::new();
+        for piece in pieces_of(entry.size()) {
+            let extents: Vec<_> = map.extents_of(piece).collect();
+            bytes.extend_from_slice(&reader.gather(&extents, &mut scratch)?[..piece.length]);
+        }
+        Ok(bytes)
+    }
+}

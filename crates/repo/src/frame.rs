@@ -1,0 +1,169 @@
+//! Frames: up to 128 slots of 8 KiB, compressed together. A frame decodes alone.
+
+use std::fmt;
+use std::ops::Range;
+use std::str::FromStr;
+
+use quietio::Buffer;
+use serde::{Deserialize, Serialize};
+
+use crate::RawPath;
+
+/// The unit of digests and of reuse. A file's last slot is padded with zeros.
+pub const SLOT_BYTES: usize = 8192;
+pub const FRAME_SLOTS: usize = 128;
+pub const FRAME_BYTES: usize = FRAME_SLOTS * SLOT_BYTES;
+const _: () = assert!(
+    2 * FRAME_BYTES <= quietio::BUFFER_BYTES && FRAME_BYTES <= store::LARGEST_BUFFERED_READ
+);
+
+/// The first 128 bits of a BLAKE3 hash.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Digest(pub [u8; 16]);
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Self {
+        Digest(*blake3::hash(bytes).as_bytes().first_chunk().expect("a hash has 32 bytes"))
+    }
+}
+
+pub fn slot_digests(slots: &[u8]) -> impl Iterator<Item = Digest> {
+    slots.chunks(SLOT_BYTES).map(Digest::of)
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Compression {
+    None,
+    Lz4,
+    Zstd { level: i32 },
+}
+
+impl Default for Compression {
+    fn default() -> Self {
+        Compression::Zstd { level: 1 }
+    }
+}
+
+impl fmt::Display for Compression {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Compression::None => out.write_str("none"),
+            Compression::Lz4 => out.write_str("lz4"),
+            Compression::Zstd { level } => write!(out, "zstd:{level}"),
+        }
+    }
+}
+
+impl FromStr for Compression {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.to_ascii_lowercase();
+        let (method, level) = text
+            .split_once(':')
+            .map_or((&*text, None), |(method, level)| (method, Some(level.trim())));
+        match (method.trim(), level) {
+            ("none", None) => Ok(Compression::None),
+            ("lz4", None) => Ok(Compression::Lz4),
+            ("zstd", None) => Ok(Compression::default()),
+            // pg_basebackup also spells it `zstd:level=3`.
+            ("zstd", Some(level)) => match level.trim_start_matches("level=").parse() {
+                Ok(level @ (-7..=-1 | 1..=19)) => Ok(Compression::Zstd { level }),
+                _ => Err("the zstd level is 1 to 19, or -1 to -7 for more speed"),
+            },
+            _ => Err("expected zstd, zstd:LEVEL, lz4 or none"),
+        }
+    }
+}
+
+/// How a frame's slots are stored. The order of the variants is part of the format.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Encoding {
+    Raw,
+    /// The digest covers the stored bytes, so that they can be checked without decoding.
+    Lz4(Digest),
+    Zstd(Digest),
+}
+
+/// Where a run of a frame's slots came from. A frame's origins follow the order of its slots.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub path: RawPath,
+    pub file_slot: u64,
+    pub slots: u16,
+}
+
+pub struct EncodedFrame {
+    buffer: Buffer,
+    stored: Range<usize>,
+    pub(crate) encoding: Encoding,
+    pub(crate) digests: Vec<Digest>,
+    pub(crate) origins: Vec<Origin>,
+}
+
+impl EncodedFrame {
+    pub(crate) fn stored(&self) -> &[u8] {
+        &self.buffer[self.stored.clone()]
+    }
+}
+
+pub enum Encoder {
+    None,
+    Lz4 { scratch: Vec<u8> },
+    Zstd(zstd::bulk::Compressor<'static>),
+}
+
+impl Encoder {
+    pub fn new(compression: Compression) -> Self {
+        match compression {
+            Compression::None => Encoder::None,
+            Compression::Lz4 => Encoder::Lz4 {
+                scratch: vec![0; lz4_flex::block::get_maximum_output_size(FRAME_BYTES)],
+            },
+            Compression::Zstd { level } => {
+                Encoder::Zstd(zstd::bulk::Compressor::new(level).expect("zstd clamps any level"))
+            }
+        }
+    }
+
+    /// Encodes the slots at the start of `buffer`, one for each digest. The buffer's second half
+    /// takes the result. Slots that do not shrink are stored as they are.
+    pub fn encode(
+        &mut self,
+        mut buffer: Buffer,
+        digests: Vec<Digest>,
+        origins: Vec<Origin>,
+    ) -> EncodedFrame {
+        assert!((1..=FRAME_SLOTS).contains(&digests.len()), "a frame has 1 to {FRAME_SLOTS} slots");
+        let length = digests.len() * SLOT_BYTES;
+        let (slots, output) = buffer.split_at_mut(FRAME_BYTES);
+        let (slots, output) = (&slots[..length], &mut output[..length - 1]);
+        let compressed = match self {
+            Encoder::None => None,
+            Encoder::Lz4 { scratch } => {
+                lz4_flex::block::compress_into(slots, scratch).ok().and_then(|size| {
+                    output.get_mut(..size)?.copy_from_slice(&scratch[..size]);
+                    Some((size, Encoding::Lz4(Digest::of(&output[..size]))))
+                })
+            }
+            Encoder::Zstd(zstd) => zstd
+                .compress_to_buffer(slots, output)
+                .ok()
+                .map(|size| (size, Encoding::Zstd(Digest::of(&output[..size])))),
+        };
+        let (stored, encoding) = compressed
+            .map_or((0..length, Encoding::Raw), |(size, encoding)| {
+                (FRAME_BYTES..FRAME_BYTES + size, encoding)
+            });
+        EncodedFrame { buffer, stored, encoding, digests, origins }
+    }
+
+    /// Encodes up to a frame's worth of bytes that no later backup will look up by origin.
+    pub fn encode_bytes(&mut self, mut buffer: Buffer, bytes: &[u8]) -> EncodedFrame {
+        let padded = &mut buffer[..bytes.len().next_multiple_of(SLOT_BYTES)];
+        padded[..bytes.len()].copy_from_slice(bytes);
+        padded[bytes.len()..].fill(0);
+        let digests = slot_digests(padded).collect();
+        self.encode(buffer, digests, Vec::new())
+    }
+}

@@ -1,0 +1,101 @@
+//! The names of backups, packs and frames. No name is ever used twice.
+
+use std::fmt;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+/// Written `20260301-140300-9f3a61c2`: when the backup began, in UTC, and a random part.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BackupId {
+    unix_seconds: u32,
+    random: u32,
+}
+
+const TIME_FORMAT: &str = "%Y%m%d-%H%M%S";
+
+impl BackupId {
+    pub(crate) fn generate() -> Self {
+        let random = getrandom::u32().expect("the kernel supplies random numbers");
+        BackupId { unix_seconds: Timestamp::now().as_second() as u32, random }
+    }
+
+    pub fn began_at(self) -> Timestamp {
+        Timestamp::from_second(self.unix_seconds.into()).expect("every u32 is in range")
+    }
+}
+
+impl fmt::Display for BackupId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}-{:08x}", self.began_at().strftime(TIME_FORMAT), self.random)
+    }
+}
+
+impl fmt::Debug for BackupId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, out)
+    }
+}
+
+impl FromStr for BackupId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        let parse = || {
+            let (time, random) = text.rsplit_once('-')?;
+            let time =
+                TimeZone::UTC.to_timestamp(DateTime::strptime(TIME_FORMAT, time).ok()?).ok()?;
+            let id = BackupId {
+                unix_seconds: time.as_second().try_into().ok()?,
+                random: u32::from_str_radix(random, 16).ok()?,
+            };
+            id.to_string().eq_ignore_ascii_case(text).then_some(id)
+        };
+        parse().ok_or("a backup id looks like 20260301-140300-9f3a61c2; `pgquiet list` shows them")
+    }
+}
+
+impl Serialize for BackupId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() {
+            serializer.collect_str(self)
+        } else {
+            (self.unix_seconds, self.random).serialize(serializer)
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for BackupId {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if deserializer.is_human_readable() {
+            String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        } else {
+            Deserialize::deserialize(deserializer)
+                .map(|(unix_seconds, random)| BackupId { unix_seconds, random })
+        }
+    }
+}
+
+/// Displays as the pack's object name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PackId {
+    pub writer: BackupId,
+    pub number: u32,
+}
+
+impl fmt::Display for PackId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "packs/{}/{:06}", self.writer, self.number)
+    }
+}
+
+/// Says where a frame was first written, and stays the same if it is ever moved.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct FrameId {
+    pub pack: PackId,
+    pub ordinal: u32,
+}

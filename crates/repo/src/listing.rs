@@ -1,0 +1,205 @@
+//! Listings: a backup's directories and files, and the slots that make up each file.
+//!
+//! A listing is written and read a chunk at a time. Chunks end at paths chosen by their hash, so
+//! adding or changing a file leaves the other chunks as they were.
+
+use quietio::BufferPool;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Compression, Digest, Encoder, Error, FRAME_BYTES, FrameId, FrameReader, PackWriter, RawPath,
+    Repository, Result, SLOT_BYTES,
+};
+
+/// Extents and entries together. It keeps a chunk of large files to about one frame.
+const FULL_CHUNK_ITEMS: usize = 16_384;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// Relative to the data directory. A directory comes before what it holds.
+    pub path: RawPath,
+    pub mode: u32,
+    pub content: Content,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Content {
+    Directory,
+    File { size: u64, modified_unix_seconds: i64, extents: Vec<Extent> },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Extent {
+    Stored { frame: FrameId, first_slot: u16, slots: u16 },
+    Zeros { slots: u32 },
+}
+
+impl Extent {
+    pub fn slots(self) -> u64 {
+        match self {
+            Extent::Stored { slots, .. } => slots.into(),
+            Extent::Zeros { slots } => slots.into(),
+        }
+    }
+}
+
+/// Adds an extent to a file's map, as part of the last one if it carries on from there.
+pub fn push_extent(extents: &mut Vec<Extent>, next: Extent) {
+    match (extents.last_mut(), next) {
+        (
+            Some(Extent::Stored { frame, first_slot, slots }),
+            Extent::Stored { frame: same, first_slot: start, slots: more },
+        ) if *frame == same && *first_slot + *slots == start => {
+            *slots += more;
+        }
+        _ => extents.push(next),
+    }
+}
+
+impl Entry {
+    pub fn extents(&self) -> &[Extent] {
+        match &self.content {
+            Content::Directory => &[],
+            Content::File { extents, .. } => extents,
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        match self.content {
+            Content::Directory => 0,
+            Content::File { size, .. } => size,
+        }
+    }
+
+    fn is_sound(&self) -> bool {
+        self.path.is_contained()
+            && self.extents().iter().all(|extent| extent.slots() > 0)
+            && self.extents().iter().map(|extent| extent.slots()).sum::<u64>()
+                == self.size().div_ceil(SLOT_BYTES as u64)
+    }
+}
+
+/// Bytes that fill whole frames.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blob {
+    pub length: u64,
+    pub digest: Digest,
+    pub frames: Vec<FrameId>,
+}
+
+impl Blob {
+    fn read<T: DeserializeOwned>(&self, reader: &mut FrameReader<'_>) -> Result<T> {
+        let mut bytes = Vec::new();
+        for &frame in &self.frames {
+            bytes.extend_from_slice(reader.whole(frame)?);
+        }
+        bytes.truncate(self.length as usize);
+        let value = (Digest::of(&bytes) == self.digest).then(|| postcard::from_bytes(&bytes).ok());
+        value.flatten().ok_or_else(|| self.damaged("holds a malformed listing"))
+    }
+
+    fn damaged(&self, problem: impl Into<String>) -> Error {
+        Error::damaged(
+            self.frames.first().map_or("a backup".into(), |frame| frame.pack.to_string()),
+            problem,
+        )
+    }
+}
+
+/// Writes a backup's listings, one after another.
+pub struct ListingWriter<'draft> {
+    packs: PackWriter<'draft>,
+    encoder: Encoder,
+    pool: BufferPool,
+    pending: Vec<Entry>,
+    pending_items: usize,
+    chunks: Vec<Blob>,
+}
+
+impl<'draft> ListingWriter<'draft> {
+    pub fn new(packs: PackWriter<'draft>) -> Self {
+        let (encoder, pool) = (Encoder::new(Compression::default()), BufferPool::new(1));
+        ListingWriter {
+            packs,
+            encoder,
+            pool,
+            pending: Vec::new(),
+            pending_items: 0,
+            chunks: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, entry: Entry) -> Result<()> {
+        assert!(entry.is_sound(), "the map of {:?} does not cover the file", entry.path);
+        let ends_chunk = Digest::of(&entry.path.0).0[0] == 0;
+        self.pending_items += 1 + entry.extents().len();
+        self.pending.push(entry);
+        if ends_chunk || self.pending_items >= FULL_CHUNK_ITEMS { self.end_chunk() } else { Ok(()) }
+    }
+
+    /// Ends the listing of the entries added since the last one ended.
+    pub fn end_listing(&mut self) -> Result<Blob> {
+        self.end_chunk()?;
+        let chunks = std::mem::take(&mut self.chunks);
+        self.write(&chunks)
+    }
+
+    pub fn write_listing(&mut self, entries: impl IntoIterator<Item = Entry>) -> Result<Blob> {
+        entries.into_iter().try_for_each(|entry| self.add(entry))?;
+        self.end_listing()
+    }
+
+    pub fn seal(mut self) -> Result<()> {
+        self.packs.seal()
+    }
+
+    fn end_chunk(&mut self) -> Result<()> {
+        self.pending_items = 0;
+        let entries = std::mem::take(&mut self.pending);
+        if !entries.is_empty() {
+            let chunk = self.write(&entries)?;
+            self.chunks.push(chunk);
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, value: &impl Serialize) -> Result<Blob> {
+        let bytes =
+            postcard::to_stdvec(value).expect("a listing has nothing that cannot be encoded");
+        let frames = bytes
+            .chunks(FRAME_BYTES)
+            .map(|part| self.packs.append(self.encoder.encode_bytes(self.pool.take(), part)));
+        Ok(Blob {
+            length: bytes.len() as u64,
+            digest: Digest::of(&bytes),
+            frames: frames.collect::<Result<_>>()?,
+        })
+    }
+}
+
+impl Repository {
+    pub(crate) fn chunks(&self, listing: &Blob) -> Result<Vec<Blob>> {
+        listing.read(&mut FrameReader::new(self, &BufferPool::new(1)))
+    }
+
+    /// Every entry has a contained path, and extents that cover exactly its size.
+    pub fn entries<'a>(
+        &'a self,
+        listing: &Blob,
+    ) -> Result<impl Iterator<Item = Result<Entry>> + Send + use<'a>> {
+        let mut reader = FrameReader::new(self, &BufferPool::new(1));
+        let mut read = move |chunk: Blob| {
+            let entries: Vec<Entry> = chunk.read(&mut reader)?;
+            match entries.iter().find(|entry| !entry.is_sound()) {
+                Some(entry) => Err(chunk
+                    .damaged(format!("lists {:?} with an unsafe path or a wrong map", entry.path))),
+                None => Ok(entries),
+            }
+        };
+        Ok(self.chunks(listing)?.into_iter().flat_map(move |chunk| match read(chunk) {
+            Ok(entries) => entries.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
+        }))
+    }
+}

@@ -1,0 +1,69 @@
+//! Paths are bytes, in no particular encoding.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RawPath(pub Vec<u8>);
+
+impl RawPath {
+    pub fn as_path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.0))
+    }
+
+    /// Whether it names something below a directory, with no way out and only one spelling.
+    pub fn is_contained(&self) -> bool {
+        !self.0.contains(&0)
+            && self.0.split(|&byte| byte == b'/').all(|name| !matches!(name, b"" | b"." | b".."))
+    }
+}
+
+impl<P: AsRef<Path> + ?Sized> From<&P> for RawPath {
+    fn from(path: &P) -> Self {
+        RawPath(path.as_ref().as_os_str().as_bytes().to_vec())
+    }
+}
+
+/// Quoted and escaped, so that a name cannot pass for part of a message.
+impl fmt::Debug for RawPath {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_path().fmt(out)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Json {
+    Text(String),
+    Bytes {
+        #[serde(with = "hex")]
+        hex: Vec<u8>,
+    },
+}
+
+impl Serialize for RawPath {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if !serializer.is_human_readable() {
+            return serializer.serialize_bytes(&self.0);
+        }
+        String::from_utf8(self.0.clone())
+            .map_or_else(|error| Json::Bytes { hex: error.into_bytes() }, Json::Text)
+            .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for RawPath {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if !deserializer.is_human_readable() {
+            return Vec::deserialize(deserializer).map(RawPath);
+        }
+        Ok(RawPath(match Json::deserialize(deserializer)? {
+            Json::Text(text) => text.into_bytes(),
+            Json::Bytes { hex } => hex,
+        }))
+    }
+}

@@ -1,0 +1,153 @@
+//! Opening a repository, and deciding whether a cluster belongs in it.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pgformat::Major;
+use pgformat::control::ControlFile;
+use quietio::Reader;
+use serde::{Deserialize, Serialize};
+use store::{FolderStore, Store};
+
+use crate::error::split_damage;
+use crate::pack_reader::{Pack, PackCache};
+use crate::record::{self, Empty};
+use crate::{Damage, Error, FrameId, PackId, Result};
+
+const HEADER: &str = "repository";
+const GENERATIONS: &str = "generations";
+
+/// What stays the same for the life of a cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClusterIdentity {
+    /// In decimal. Many JSON readers would round a number of this size.
+    pub system_identifier: String,
+    pub major: Major,
+    pub catalog_version: u32,
+    pub block_size: u32,
+    pub segment_blocks: u32,
+    pub wal_segment_size: u32,
+}
+
+impl ClusterIdentity {
+    pub fn new(major: Major, control: &ControlFile) -> Self {
+        ClusterIdentity {
+            system_identifier: control.system_identifier.to_string(),
+            major,
+            catalog_version: control.catalog_version,
+            block_size: control.block_size,
+            segment_blocks: control.segment_blocks,
+            wal_segment_size: control.wal_segment_size,
+        }
+    }
+
+    /// pg_resetwal can change a cluster's WAL segment size, and each root records its own.
+    fn is_same_cluster(&self, other: &Self) -> bool {
+        (&self.system_identifier, self.major) == (&other.system_identifier, other.major)
+    }
+}
+
+impl fmt::Display for ClusterIdentity {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "PostgreSQL {} with system identifier {}", self.major, self.system_identifier)
+    }
+}
+
+pub struct Repository {
+    store: Box<dyn Store>,
+    packs: PackCache,
+}
+
+impl Repository {
+    /// Touches nothing yet.
+    pub fn in_folder(folder: PathBuf, reader: Reader) -> Self {
+        Repository::in_store(Box::new(FolderStore::new(folder, reader)))
+    }
+
+    pub fn in_store(store: Box<dyn Store>) -> Self {
+        Repository { store, packs: PackCache::default() }
+    }
+
+    pub(crate) fn store(&self) -> &dyn Store {
+        &*self.store
+    }
+
+    pub(crate) fn pack(&self, id: PackId) -> Result<Arc<Pack>> {
+        self.packs.get(self.store(), id)
+    }
+
+    /// The one place that turns a frame's id into its whereabouts.
+    pub(crate) fn pack_holding(&self, frame: FrameId) -> Result<Arc<Pack>> {
+        self.pack(frame.pack)
+    }
+
+    /// Damage to the header does not keep a reader from the backups, which name their own format.
+    pub(crate) fn check_header(&self) -> Result<Option<Damage>> {
+        match split_damage(record::get::<Empty>(self.store(), HEADER))? {
+            Ok(Some(_)) => Ok(None),
+            Ok(None) if self.store.is_empty()? => Err(Error::Absent(self.store.location())),
+            Ok(None) if self.backup_ids()?.is_empty() => {
+                Err(Error::NotARepository(self.store.location()))
+            }
+            Ok(None) => Ok(Some(Damage { object: HEADER.into(), problem: "is missing".into() })),
+            Err(damage) => Ok(Some(damage)),
+        }
+    }
+
+    /// Each generation's number and record, oldest first.
+    pub(crate) fn generations(
+        &self,
+    ) -> Result<Vec<(u32, std::result::Result<ClusterIdentity, Damage>)>> {
+        let numbers =
+            self.store.list(GENERATIONS)?.into_iter().filter_map(|listed| listed.name.parse().ok());
+        numbers.map(|number| Ok((number, self.generation(number)?))).collect()
+    }
+
+    pub(crate) fn generation(
+        &self,
+        number: u32,
+    ) -> Result<std::result::Result<ClusterIdentity, Damage>> {
+        let name = generation_name(number);
+        split_damage(
+            record::get(self.store(), &name)
+                .and_then(|found| found.ok_or_else(|| Error::damaged(name, "is missing"))),
+        )
+    }
+
+    /// Returns the cluster's generation, after creating the repository if there is none.
+    /// A header or generation record that was lost is written again.
+    pub fn admit(&self, cluster: &ClusterIdentity) -> Result<u32> {
+        match self.check_header() {
+            Ok(None) => {}
+            Ok(Some(damage)) if record::exists(self.store(), HEADER)? => {
+                return Err(Error::Unusable(damage));
+            }
+            Ok(Some(_)) | Err(Error::Absent(_)) => {
+                drop(record::put(self.store(), HEADER, &Empty {})?)
+            }
+            // A first backup beside ours may have created it while we looked.
+            Err(Error::NotARepository(_)) if record::exists(self.store(), HEADER)? => {}
+            Err(error) => return Err(error),
+        }
+        if self.generations()?.is_empty() {
+            let newest = self.catalog()?.backups.into_iter().rev().find_map(|listed| listed.root);
+            let (number, first) =
+                newest.map_or((1, cluster.clone()), |root| (root.generation, root.cluster));
+            record::put(self.store(), &generation_name(number), &first)?;
+        }
+        let mut newest = String::new();
+        for (number, stored) in self.generations()? {
+            let stored = stored.map_err(Error::Unusable)?;
+            if stored.is_same_cluster(cluster) {
+                return Ok(number);
+            }
+            newest = stored.to_string();
+        }
+        Err(Error::OtherCluster { stored: newest, found: cluster.to_string() })
+    }
+}
+
+fn generation_name(number: u32) -> String {
+    format!("{GENERATIONS}/{number:04}")
+}

@@ -1,0 +1,118 @@
+//! A backup's root record. A backup exists from the moment that this is stored.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use pgformat::manifest::WalRange;
+use pgformat::relation::Fork;
+use serde::{Deserialize, Serialize};
+
+use crate::{BackupId, Blob, ClusterIdentity, RawPath};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Root {
+    pub id: BackupId,
+    pub label: String,
+    pub generation: u32,
+    /// The generation's own record again, so that restoring needs nothing but a root and packs.
+    pub cluster: ClusterIdentity,
+    /// Both times are by the server's clock.
+    pub started_at: Timestamp,
+    pub stopped_at: Timestamp,
+    /// The WAL that makes the files consistent, oldest first.
+    pub wal_ranges: Vec<WalRange>,
+    pub source: Source,
+    pub compression: String,
+    pub sizes: Sizes,
+    pub listings: Listings,
+    pub corrupt_files: Vec<CorruptFile>,
+}
+
+/// What a restore must know of the server beyond its files.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Source {
+    pub server_version_num: u32,
+    pub standby: bool,
+    pub data_checksums: bool,
+    pub data_directory: RawPath,
+    pub data_directory_mode: u32,
+    /// The name of the data directory's owner, if it has one.
+    pub owner: Option<String>,
+    pub tablespaces: Vec<Tablespace>,
+    /// Replay makes these at the same paths, whatever a restore was told.
+    pub tablespaces_created_in_wal: Vec<Tablespace>,
+    /// Values that recovery needs and the configuration files may not have.
+    pub settings: BTreeMap<String, String>,
+    pub enabled_subscriptions: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tablespace {
+    pub oid: u32,
+    pub location: RawPath,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sizes {
+    /// Without WAL.
+    pub files: u64,
+    pub cluster_bytes: u64,
+    pub wal_segments: u64,
+    /// The size of the packs that this backup added.
+    pub stored_bytes: u64,
+    /// Bytes of the cluster that were found already stored.
+    pub reused_bytes: u64,
+}
+
+/// No path is in two listings.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Listings {
+    /// The data directory and tablespaces, depth first, each directory sorted by name.
+    pub files: Blob,
+    /// pg_control, backup_label, and configuration from outside the data directory.
+    pub added: Blob,
+    /// The contents of pg_wal.
+    pub wal: Blob,
+}
+
+impl Listings {
+    /// In an order in which every directory comes before its contents.
+    pub fn all(&self) -> [&Blob; 3] {
+        [&self.files, &self.added, &self.wal]
+    }
+}
+
+/// A file that was stored with pages that failed their checks.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CorruptFile {
+    pub path: RawPath,
+    pub database: Option<String>,
+    pub relation: Option<String>,
+    pub fork: Fork,
+    /// First and last of each run, counted from the start of the fork.
+    pub blocks: Vec<(u32, u32)>,
+    /// What is wrong with the first of them.
+    pub problem: String,
+}
+
+impl CorruptFile {
+    pub fn pages(&self) -> u64 {
+        self.blocks.iter().map(|&(first, last)| u64::from(last.saturating_sub(first)) + 1).sum()
+    }
+}
+
+impl Root {
+    /// The first and last WAL range. A root without any is never handed out.
+    pub fn wal_ends(&self) -> (WalRange, WalRange) {
+        (self.wal_ranges[0], self.wal_ranges[self.wal_ranges.len() - 1])
+    }
+
+    pub fn corrupt_pages(&self) -> u64 {
+        self.corrupt_files.iter().map(CorruptFile::pages).sum()
+    }
+
+    pub fn restored_bytes(&self) -> u64 {
+        self.sizes.cluster_bytes
+            + self.sizes.wal_segments * u64::from(self.cluster.wal_segment_size)
+    }
+}

@@ -1,0 +1,274 @@
+//! Writes a backup's files, and the backup_manifest that lets PostgreSQL's tools check them.
+//!
+//! Workers each take up to a frame's worth of output: decode, check the digests, write. The
+//! manifest's checksums are taken from those checked bytes.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use pgformat::manifest::ManifestWriter;
+use pgformat::{control, crc};
+use quietio::{Appender, Buffer, Crew, Observer, WriteWindow};
+use repo::{Batches, Content, Entry, FRAME_BYTES, FileMap, FrameReader, Piece, Repository};
+
+use crate::destination::{Destination, split};
+use crate::recovery::SETTINGS_FILE;
+use crate::{Error, Plan, Result};
+
+const MANIFEST: &str = "backup_manifest";
+const NEW_FILE_MODE: u32 = 0o640;
+
+/// A file on its way out. Whichever worker needs it first creates it.
+struct Output {
+    entry: Entry,
+    map: FileMap,
+    parent: Arc<File>,
+    file: Mutex<Option<Arc<File>>>,
+}
+
+/// The files that are not written as they were stored.
+#[derive(Default)]
+struct HeldBack {
+    control: Option<Entry>,
+    settings: Option<Entry>,
+}
+
+struct Writer<'a> {
+    plan: &'a Plan<'a>,
+    destination: &'a Destination<'a>,
+    repository: &'a Repository,
+    window: &'a Arc<WriteWindow>,
+}
+
+/// Makes everything but pg_control durable, and returns the bytes of that.
+pub(crate) fn write_all(
+    plan: &Plan<'_>,
+    destination: &Destination<'_>,
+    repository: &Repository,
+    crew: &Crew,
+    observer: &dyn Observer,
+) -> Result<Vec<u8>> {
+    let writer = Writer { plan, destination, repository, window: crew.pacer.window() };
+    observer.phase("restoring", Some(plan.root.restored_bytes()));
+    quietio::with_syncers(
+        |path, cause| destination.failed("sync", &path)(cause),
+        |sync| {
+            let mut manifest = writer.start_manifest()?;
+            let held_back = writer.write_stored_files(crew, observer, &mut manifest, sync)?;
+            observer.phase("making it durable", None);
+            let control = writer.write_remaining_files(held_back, manifest)?;
+            writer.window.drain().map_err(Error::file("write into", &plan.directory))?;
+            destination.sync_directories(sync)?;
+            Ok(control)
+        },
+    )
+}
+
+impl Writer<'_> {
+    fn start_manifest(&self) -> Result<ManifestWriter<Appender>> {
+        let cluster = &self.plan.root.cluster;
+        let system = cluster
+            .system_identifier
+            .parse()
+            .map_err(|_| Error::malformed(self.plan.root, "has no system identifier"))?;
+        ManifestWriter::new(self.create_at_top(MANIFEST)?, cluster.major, system)
+            .map_err(self.manifest_failed())
+    }
+
+    fn manifest_failed(&self) -> impl FnOnce(io::Error) -> Error {
+        self.destination.failed("write", Path::new(MANIFEST))
+    }
+
+    fn create_at_top(&self, name: &str) -> Result<Appender> {
+        let file = self.destination.create_file(
+            &*self.destination.directory(Path::new(""))?,
+            Path::new(name),
+            NEW_FILE_MODE,
+        )?;
+        Ok(Appender::new(file, Arc::clone(self.window)))
+    }
+
+    fn write_stored_files(
+        &self,
+        crew: &Crew,
+        observer: &dyn Observer,
+        manifest: &mut ManifestWriter<Appender>,
+        sync: &dyn Fn(PathBuf, Arc<File>),
+    ) -> Result<HeldBack> {
+        let listings =
+            self.plan.root.listings.all().map(|listing| self.repository.entries(listing));
+        let entries = listings.into_iter().collect::<repo::Result<Vec<_>>>()?.into_iter().flatten();
+        let (mut held_back, mut last_parent) = (HeldBack::default(), None);
+        let outputs = entries
+            .filter_map(|entry| self.prepare(entry, &mut held_back, &mut last_parent).transpose());
+        let mut file_crc = 0;
+        crew.run(
+            Batches::new(
+                outputs.flat_map(repo::pieces_of_file(|output: &Arc<Output>| output.entry.size())),
+            ),
+            |pool| (FrameReader::new(self.repository, &pool), pool.take()),
+            |(reader, scratch), batch| self.write_batch(reader, scratch, batch),
+            |written| {
+                for (output, piece, crc) in written {
+                    file_crc = if piece.offset == 0 {
+                        crc
+                    } else {
+                        crc::combine(file_crc, crc, piece.length as u64)
+                    };
+                    observer.advance(piece.length as u64);
+                    if piece.is_last {
+                        self.close(&output, file_crc, manifest, sync)?;
+                    }
+                }
+                Ok(())
+            },
+        )?;
+        Ok(held_back)
+    }
+
+    /// Makes a directory at once, since the entries after it need it. Returns a file for the workers.
+    fn prepare(
+        &self,
+        entry: repo::Result<Entry>,
+        held_back: &mut HeldBack,
+        last_parent: &mut Option<(PathBuf, Arc<File>)>,
+    ) -> Result<Option<Arc<Output>>> {
+        let entry = entry?;
+        let path = entry.path.as_path();
+        if entry.content == Content::Directory {
+            self.destination.make_directory(path)?;
+        } else if path == Path::new(control::PATH) {
+            held_back.control = Some(entry);
+        } else if path == Path::new(SETTINGS_FILE) {
+            held_back.settings = Some(entry);
+        } else {
+            let parent_path = split(path).0;
+            let parent = match last_parent {
+                Some((path, parent)) if path == parent_path => Arc::clone(parent),
+                _ => Arc::clone(
+                    &last_parent
+                        .insert((parent_path.to_owned(), self.destination.directory(parent_path)?))
+                        .1,
+                ),
+            };
+            return Ok(Some(Arc::new(Output {
+                map: FileMap::new(entry.extents()),
+                entry,
+                parent,
+                file: Mutex::default(),
+            })));
+        }
+        Ok(None)
+    }
+
+    /// Returns each piece with its CRC32C.
+    fn write_batch(
+        &self,
+        reader: &mut FrameReader<'_>,
+        scratch: &mut Buffer,
+        batch: Vec<(Arc<Output>, Piece)>,
+    ) -> Result<Vec<(Arc<Output>, Piece, u32)>> {
+        let extents: Vec<_> =
+            batch.iter().flat_map(|(output, piece)| output.map.extents_of(*piece)).collect();
+        let mut slots = reader.gather(&extents, scratch)?;
+        let write = |(output, piece): (Arc<Output>, Piece)| {
+            let bytes = &slots[..piece.length];
+            slots = &slots[piece.slots() * repo::SLOT_BYTES..];
+            let crc = crc::crc32c(bytes);
+            self.window
+                .write_at(&self.file(&output)?, bytes, piece.offset)
+                .map_err(self.destination.failed("write", output.entry.path.as_path()))?;
+            Ok((output, piece, crc))
+        };
+        batch.into_iter().map(write).collect()
+    }
+
+    fn file(&self, output: &Output) -> Result<Arc<File>> {
+        let mut slot = output.file.lock().expect("no holder panics");
+        if let Some(file) = &*slot {
+            return Ok(Arc::clone(file));
+        }
+        let file = self.destination.create_file(
+            &output.parent,
+            output.entry.path.as_path(),
+            output.entry.mode,
+        )?;
+        if output.entry.size() > FRAME_BYTES as u64 {
+            quietio::preallocate(&file, 0, output.entry.size());
+        }
+        Ok(Arc::clone(slot.insert(Arc::new(file))))
+    }
+
+    fn close(
+        &self,
+        output: &Output,
+        crc: u32,
+        manifest: &mut ManifestWriter<Appender>,
+        sync: &dyn Fn(PathBuf, Arc<File>),
+    ) -> Result<()> {
+        let (file, path) = (self.file(output)?, output.entry.path.as_path());
+        let modified = SystemTime::UNIX_EPOCH
+            .checked_add(Duration::from_secs(modified_unix_seconds(&output.entry).max(0) as u64));
+        modified
+            .map_or(Ok(()), |time| file.set_modified(time))
+            .map_err(self.destination.failed("set the time of", path))?;
+        sync(path.to_owned(), file);
+        // A manifest covers WAL by its ranges.
+        if path.starts_with("pg_wal") {
+            return Ok(());
+        }
+        manifest
+            .add_file(
+                &output.entry.path.0,
+                output.entry.size(),
+                modified_unix_seconds(&output.entry),
+                crc,
+            )
+            .map_err(self.manifest_failed())
+    }
+
+    fn write_remaining_files(
+        &self,
+        held_back: HeldBack,
+        mut manifest: ManifestWriter<Appender>,
+    ) -> Result<Vec<u8>> {
+        let (root, recovery) = (self.plan.root, self.plan.recovery);
+        let control =
+            held_back.control.ok_or_else(|| Error::malformed(root, "has no pg_control"))?;
+        let control = self.repository.read_file(&control)?;
+        let mut settings =
+            held_back.settings.map_or(Ok(Vec::new()), |entry| self.repository.read_file(&entry))?;
+        settings.extend_from_slice(recovery.settings(root).as_bytes());
+
+        for (name, bytes) in [(SETTINGS_FILE, &settings[..]), (recovery.signal_file(), &[])] {
+            let mut file = self.create_at_top(name)?;
+            file.write_all(bytes)
+                .and_then(|()| file.finish())
+                .map_err(self.destination.failed("write", Path::new(name)))?;
+        }
+        let finish_manifest = || {
+            for (name, bytes) in [(SETTINGS_FILE, &settings), (control::PATH, &control)] {
+                manifest.add_file(
+                    name.as_bytes(),
+                    bytes.len() as u64,
+                    root.stopped_at.as_second(),
+                    crc::crc32c(bytes),
+                )?;
+            }
+            let newest_first: Vec<_> = root.wal_ranges.iter().rev().copied().collect();
+            manifest.finish(&newest_first)?.finish()
+        };
+        finish_manifest().map_err(self.manifest_failed())?;
+        Ok(control)
+    }
+}
+
+fn modified_unix_seconds(entry: &Entry) -> i64 {
+    match entry.content {
+        Content::File { modified_unix_seconds, .. } => modified_unix_seconds,
+        Content::Directory => 0,
+    }
+}

@@ -1,0 +1,59 @@
+//! The settings that make `pg_ctl start` finish the recovery, and keep the restored server from
+//! acting as the one that it was copied from.
+
+use pgformat::config::setting_line;
+use repo::Root;
+
+use crate::Recovery;
+
+/// The server reads this file last, so its lines win. pg_verifybackup expects it to change.
+pub(crate) const SETTINGS_FILE: &str = "postgresql.auto.conf";
+
+/// An inherited one would stop recovery at the wrong place, or run somebody else's command.
+const CLEARED: [&str; 8] = [
+    "recovery_target",
+    "recovery_target_lsn",
+    "recovery_target_name",
+    "recovery_target_time",
+    "recovery_target_xid",
+    "archive_cleanup_command",
+    "recovery_end_command",
+    // Commits would wait for standbys that follow the source.
+    "synchronous_standby_names",
+];
+
+impl Recovery {
+    /// Either signal file makes recovery end on a new timeline.
+    pub(crate) fn signal_file(self) -> &'static str {
+        if self.standby { "standby.signal" } else { "recovery.signal" }
+    }
+
+    /// The lines to append to [`SETTINGS_FILE`].
+    pub(crate) fn settings(self, root: &Root) -> String {
+        let mut settings: Vec<_> = CLEARED.iter().map(|&name| (name, "")).collect();
+        // The backup's WAL is in pg_wal. Recovery insists on a command, and looks there when it fails.
+        settings.push(("restore_command", if self.standby { "" } else { "false" }));
+        settings
+            .extend([("recovery_target_timeline", "latest"), ("recovery_min_apply_delay", "0")]);
+        if self.standby {
+            // A slot of the source's serves the source.
+            settings.push(("primary_slot_name", ""));
+        }
+        if self.immediate {
+            // After the cleared targets: the server refuses to clear one once another is set.
+            settings.extend([
+                ("recovery_target", "immediate"),
+                ("recovery_target_action", if self.standby { "pause" } else { "promote" }),
+            ]);
+        }
+        if !self.archive {
+            settings.push(("archive_mode", "off"));
+        }
+        settings.extend(
+            root.source.settings.iter().map(|(name, value)| (name.as_str(), value.as_str())),
+        );
+        let lines: String =
+            settings.into_iter().map(|(name, value)| setting_line(name, value)).collect();
+        format!("\n# Set by pgquiet when it restored backup {}\n{lines}", root.id)
+    }
+}

@@ -1,0 +1,207 @@
+//! Objects as files in a folder.
+//!
+//! An object is written under `tmp/`, synced, and then renamed. Its writer holds a lock on the
+//! temporary file, so one that can be locked has been abandoned.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use quietio::{Appender, Buffer, DIRECT_ALIGNMENT, Reader, SourceFile, WriteWindow};
+use tempfile::TempPath;
+
+use crate::{Error, Listed, Object, Result, Store, Upload};
+
+const UPLOADS: &str = "tmp";
+const UPLOAD_PREFIX: &str = "upload-";
+/// A backup holds every row and password hash of its cluster.
+const DIRECTORY_MODE: u32 = 0o700;
+
+pub struct FolderStore {
+    root: PathBuf,
+    reader: Reader,
+}
+
+fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error { action, location: format!("{path:?}"), cause }
+}
+
+/// The entries of a folder. An absent folder has none.
+fn entries(folder: &Path) -> Result<Vec<fs::DirEntry>> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries.and_then(Iterator::collect).map_err(failed("list", folder)),
+    }
+}
+
+impl FolderStore {
+    /// Touches nothing: the folder is made by the first write.
+    pub fn new(root: PathBuf, reader: Reader) -> Self {
+        FolderStore { root, reader }
+    }
+
+    /// The folder's group may read new objects only if it may read the folder.
+    fn new_modes(&self) -> io::Result<(u32, u32)> {
+        let group = fs::metadata(&self.root)?.mode() & 0o050;
+        Ok((DIRECTORY_MODE | group, 0o600 | (group & 0o040)))
+    }
+
+    fn start_upload(&self, target: &Path) -> io::Result<(File, TempPath)> {
+        quietio::create_directories(&self.root, DIRECTORY_MODE)?;
+        let (directory_mode, file_mode) = self.new_modes()?;
+        let uploads = self.root.join(UPLOADS);
+        quietio::create_directories(&uploads, DIRECTORY_MODE)?;
+        quietio::create_directories(target.parent().unwrap_or(&self.root), directory_mode)?;
+        loop {
+            let mut builder = tempfile::Builder::new();
+            builder.prefix(UPLOAD_PREFIX).permissions(fs::Permissions::from_mode(file_mode));
+            let (file, path) = builder.tempfile_in(&uploads)?.into_parts();
+            // On a filesystem without locks, no sweeper can take one either.
+            let _ = file.lock();
+            // A sweeper may have come between creating and locking.
+            if file.metadata()?.nlink() > 0 {
+                return Ok((file, path));
+            }
+        }
+    }
+
+    fn list_into(folder: &Path, prefix: &str, found: &mut Vec<Listed>) -> Result<()> {
+        for entry in entries(folder)? {
+            let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
+            match fs::metadata(entry.path()) {
+                Ok(metadata) if metadata.is_dir() => {
+                    Self::list_into(&entry.path(), &format!("{name}/"), found)?
+                }
+                Ok(metadata) => found.push(Listed { name, size: metadata.len() }),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(failed("examine", &entry.path())(error)),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Store for FolderStore {
+    fn location(&self) -> String {
+        format!("{:?}", self.root)
+    }
+
+    fn is_empty(&self) -> Result<bool> {
+        for entry in entries(&self.root)? {
+            let is_upload = |entry: &fs::DirEntry| {
+                entry.file_name().to_string_lossy().starts_with(UPLOAD_PREFIX)
+            };
+            let only_uploads =
+                entry.file_name() == UPLOADS && entries(&entry.path())?.iter().all(is_upload);
+            if !only_uploads && entry.file_name() != "lost+found" {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn clone_alignment(&self) -> u32 {
+        // Network filesystems report their transfer size, which would only waste space as padding.
+        const LARGEST_BLOCK: u64 = 128 << 10;
+        let block = fs::metadata(&self.root).map_or(1, |metadata| metadata.blksize());
+        if block.is_power_of_two() && block <= LARGEST_BLOCK { block as u32 } else { 1 }
+    }
+
+    fn create(&self, name: &str, window: Arc<WriteWindow>) -> Result<Box<dyn Upload>> {
+        let target = self.root.join(name);
+        let (file, temporary) = self.start_upload(&target).map_err(failed("create", &target))?;
+        Ok(Box::new(FileUpload { appender: Appender::new(file, window), temporary, target }))
+    }
+
+    fn open(&self, name: &str) -> Result<Box<dyn Object>> {
+        let path = self.root.join(name);
+        let file = self.reader.open(&path).map_err(failed("open", &path))?;
+        Ok(Box::new(FileObject { file, path }))
+    }
+
+    fn list(&self, prefix: &str) -> Result<Vec<Listed>> {
+        let mut found = Vec::new();
+        Self::list_into(&self.root.join(prefix), "", &mut found)?;
+        found.sort();
+        Ok(found)
+    }
+
+    fn delete(&self, name: &str) -> Result<()> {
+        let path = self.root.join(name);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome
+                .and_then(|()| quietio::sync_directory(path.parent().unwrap_or(&self.root)))
+                .map_err(failed("delete", &path)),
+        }
+    }
+
+    fn discard_abandoned_uploads(&self) -> Result<()> {
+        for entry in entries(&self.root.join(UPLOADS))? {
+            // NFS grants an exclusive lock only on a file open for writing.
+            if entry.file_name().to_string_lossy().starts_with(UPLOAD_PREFIX)
+                && let Ok(file) = File::options().write(true).open(entry.path())
+                && file.try_lock().is_ok()
+            {
+                // Another sweeper may have been quicker.
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        Ok(())
+    }
+}
+
+struct FileUpload {
+    appender: Appender,
+    temporary: TempPath,
+    target: PathBuf,
+}
+
+impl FileUpload {
+    fn publish(&mut self) -> io::Result<bool> {
+        self.appender.finish()?;
+        let created = quietio::rename_unless_present(&self.temporary, &self.target)?;
+        // Also when another writer won: our caller will rely on that object, synced or not yet.
+        self.target.parent().map_or(Ok(()), quietio::sync_directory)?;
+        Ok(created)
+    }
+}
+
+impl Upload for FileUpload {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.appender.write_all(bytes).map_err(failed("write", &self.target))
+    }
+
+    fn finish(mut self: Box<Self>) -> Result<bool> {
+        self.publish().map_err(failed("write", &self.target))
+    }
+}
+
+struct FileObject {
+    file: SourceFile,
+    path: PathBuf,
+}
+
+impl Object for FileObject {
+    fn size(&self) -> u64 {
+        self.file.metadata().len()
+    }
+
+    fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length.min(self.size().saturating_sub(offset) as usize)];
+        let length = self.file.read_at(&mut bytes, offset).map_err(failed("read", &self.path))?;
+        bytes.truncate(length);
+        Ok(bytes)
+    }
+
+    fn read_into(&self, buffer: &mut Buffer, offset: u64, length: usize) -> Result<Range<usize>> {
+        let lead = offset as usize % DIRECT_ALIGNMENT;
+        let aligned = &mut buffer[..(lead + length).next_multiple_of(DIRECT_ALIGNMENT)];
+        let filled =
+            self.file.read_at(aligned, offset - lead as u64).map_err(failed("read", &self.path))?;
+        Ok(lead.min(filled)..(lead + length).min(filled))
+    }
+}
