@@ -124,7 +124,7 @@ impl Repository {
                 return Err(Error::Unusable(damage));
             }
             Ok(Some(_)) | Err(Error::Absent(_)) => {
-                drop(record::put(self.store(), HEADER, &Empty {})?)
+                record::put(self.store(), HEADER, &Empty {})?;
             }
             // A first backup beside ours may have created it while we looked.
             Err(Error::NotARepository(_)) if record::exists(self.store(), HEADER)? => {}

@@ -42,7 +42,8 @@ pub fn merged(mut object: Value, more: Value) -> Value {
 }
 
 pub fn local_time(time: jiff::Timestamp) -> String {
-    time.to_zoned(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S %Z").to_string()
+    let local = time.to_zoned_datetime(jiff::tz::TimeZone::system());
+    local.strftime("%Y-%m-%d %H:%M:%S %Z").to_string()
 }
 
 /// Text from a server or a user, with nothing that a terminal would act on.
