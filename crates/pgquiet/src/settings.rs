@@ -29,9 +29,10 @@ pub fn parse() -> Result<Command, clap::Error> {
         None => Settings::new(),
     };
     let apply = |flag: Arg| match flag.get_long().and_then(|name| settings.get(name)) {
-        // A connection string may hold a password, so help does not show these.
         Some(values) => {
-            flag.default_values(values.clone()).required(false).hide_default_value(true)
+            // A connection string may hold a password, so help does not show the file's values.
+            let has_value = flag.get_action().takes_values();
+            flag.default_values(values.clone()).required(false).hide_default_value(has_value)
         }
         None => flag,
     };
