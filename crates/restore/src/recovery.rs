@@ -39,12 +39,13 @@ impl Recovery {
             // A slot of the source's serves the source.
             settings.push(("primary_slot_name", ""));
         }
-        if self.immediate {
+        // The server sees that it has reached this target only on reading one more record, and the
+        // backup's WAL may have none. A standby waits for it. Any other server would give up, and
+        // needs no target: with nothing to fetch, it stops where the backup's WAL ends.
+        if self.immediate && self.standby {
             // After the cleared targets: the server refuses to clear one once another is set.
-            settings.extend([
-                ("recovery_target", "immediate"),
-                ("recovery_target_action", if self.standby { "pause" } else { "promote" }),
-            ]);
+            settings
+                .extend([("recovery_target", "immediate"), ("recovery_target_action", "pause")]);
         }
         if !self.archive {
             settings.push(("archive_mode", "off"));
