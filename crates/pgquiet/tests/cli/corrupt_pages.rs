@@ -1,0 +1,107 @@
+//! Every corrupt page of the source is reported, and no other.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use serde_json::{Value, json};
+use testkit::Cluster;
+
+use crate::harness::{Repo, add_table, assert_sound, flip_bit, overwrite, recover};
+
+const PAGE_BYTES: u64 = 8192;
+
+/// Nothing but a query or a checkpoint writes its pages.
+fn still_cluster(checksums: bool, tables: &[&str]) -> Cluster {
+    let cluster = Cluster::builder()
+        .checksums(checksums)
+        .setting("autovacuum", "off")
+        .setting("bgwriter_lru_maxpages", "0")
+        .start();
+    tables.iter().for_each(|table| add_table(&cluster, table, 1));
+    cluster.sql("CHECKPOINT");
+    cluster
+}
+
+fn random_page() -> Vec<u8> {
+    let hasher = BuildHasherDefault::<DefaultHasher>::new();
+    (0..PAGE_BYTES).map(|index| hasher.hash_one(index) as u8).collect()
+}
+
+/// From each relation to its runs of blocks.
+fn corrupt_blocks(backup: &Value) -> Value {
+    let files = backup["corrupt_files"].as_array().unwrap().iter();
+    files.map(|file| (file["relation"].as_str().unwrap(), file["blocks"].clone())).collect()
+}
+
+#[test]
+fn corrupt_pages_are_named_by_table_and_block_and_the_backup_is_kept() {
+    let source = still_cluster(true, &["flipped", "future", "noise", "healthy"]);
+    flip_bit(&source.relation_path("flipped"), 3 * PAGE_BYTES + 5000);
+    overwrite(&source.relation_path("future"), 5 * PAGE_BYTES, &[0xff; 8]);
+    overwrite(&source.relation_path("noise"), 70 * PAGE_BYTES, &random_page());
+    let report = [
+        "public.flipped in database postgres, main fork, block 3,",
+        "public.future in database postgres, main fork, block 5,",
+        "public.noise in database postgres, main fork, block 70,",
+    ];
+
+    let repo = Repo::new();
+    repo.backup(&source).exits(3).assert_prints(&report);
+    assert_eq!(
+        corrupt_blocks(&repo.command("list").json()["backups"][0]),
+        json!({"public.flipped": [[3, 3]], "public.future": [[5, 5]], "public.noise": [[70, 70]]})
+    );
+    repo.command("list").succeeds().assert_prints(&["CORRUPT"]);
+    repo.command("verify").exits(3).assert_prints(&report);
+
+    let directory = repo.unused_path();
+    repo.restore(&directory).exits(3).assert_prints(&report);
+    assert_eq!(recover(&directory).sql("SELECT count(*) FROM healthy"), "8000");
+}
+
+#[test]
+fn bad_headers_are_found_without_checksums() {
+    let source = still_cluster(false, &["future", "noise"]);
+    overwrite(&source.relation_path("future"), 5 * PAGE_BYTES, &[0xff; 8]);
+    overwrite(&source.relation_path("noise"), 0, &random_page());
+    let backup = Repo::new().backup(&source).arg("--json").exits(3).json();
+    assert_eq!(
+        corrupt_blocks(&backup),
+        json!({"public.future": [[5, 5]], "public.noise": [[0, 0]]})
+    );
+}
+
+#[test]
+fn a_bad_page_that_the_backups_wal_replaces_is_excused() {
+    let source = still_cluster(true, &["items"]);
+    // The server keeps a good copy in its buffers, and logs it whole at the next change.
+    source.sql("SELECT count(*) FROM items; CHECKPOINT");
+    flip_bit(&source.relation_path("items"), 5000);
+
+    let repo = Repo::new();
+    let mut backup = repo.slow_backup(&source);
+    backup.while_paused(|| source.sql("DELETE FROM items WHERE ctid = '(0,1)'"));
+    let backup = backup.exits(0).json();
+    assert_eq!(backup["pages_replaced_by_wal"], 1);
+    repo.assert_restores(&source);
+}
+
+#[test]
+fn pages_being_written_raise_no_false_alarm() {
+    let source = Cluster::builder()
+        .setting("shared_buffers", "1MB")
+        .setting("synchronous_commit", "off")
+        .setting("fsync", "off")
+        .start();
+    source.pgbench_init(1);
+    let repo = Repo::new();
+    let load = source.load_with(&["--client=4"]);
+    for _ in 0..8 {
+        let backup = repo.backup(&source).arg("--full").json();
+        assert!(backup["pages_checked"].as_u64().unwrap() > 4000, "{backup}");
+    }
+    load.stop();
+
+    let restored = recover(&repo.restored());
+    restored.assert_balances_agree();
+    assert_sound(restored);
+}

@@ -1,0 +1,103 @@
+//! Damage to stored objects is found, and never restored or built on.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use serde_json::json;
+use testkit::files_under;
+
+use crate::harness::{Repo, assert_cannot_start, assert_matches, flip_bit, id_of, small_cluster};
+
+fn flip_a_bit(object: &Path) {
+    flip_bit(object, object.metadata().unwrap().len() / 2);
+}
+
+fn truncate(object: &Path) {
+    let file = File::options().write(true).open(object).unwrap();
+    file.set_len(file.metadata().unwrap().len() - 1).unwrap();
+}
+
+fn remove(object: &Path) {
+    fs::remove_file(object).unwrap();
+}
+
+/// Runs `check` while the object is damaged.
+fn with_damage(object: &Path, damage: fn(&Path), check: impl FnOnce()) {
+    let whole = fs::read(object).unwrap();
+    damage(object);
+    check();
+    fs::write(object, whole).unwrap();
+    testkit::give_to_server_user(object);
+}
+
+fn damage_to_any_pack_is_found(damage: fn(&Path)) {
+    let source = small_cluster();
+    let repo = Repo::new();
+    let whole = id_of(&repo.backup(&source).json());
+    let older_packs = repo.packs();
+    // Uncompressed, so that only a digest can notice a changed byte.
+    let harmed = id_of(&repo.backup(&source).arg("--full").option("--compress", "none").json());
+    let packs: Vec<_> =
+        repo.packs().into_iter().filter(|pack| !older_packs.contains(pack)).collect();
+    assert!(packs.len() >= 3, "expected packs of files, WAL and listings: {packs:?}");
+
+    for pack in &packs {
+        with_damage(pack, damage, || {
+            let name = pack.strip_prefix(repo.path()).unwrap().to_str().unwrap();
+            let report = repo.command("verify").arg("--json").exits(3).json();
+            assert_eq!(report["damaged_objects"][0]["object"], name);
+            assert_eq!(report["damaged_objects"][0]["backups"], json!([harmed]));
+            repo.command("verify").option("--backup", &whole).succeeds();
+
+            let directory = repo.unused_path();
+            repo.restore(&directory).exits(3).assert_tells(&[name, "hint: "]);
+            assert_cannot_start(&directory);
+        });
+    }
+
+    packs.iter().for_each(|pack| damage(pack));
+    let next = id_of(&repo.backup(&source).json());
+    repo.command("verify").exits(3).assert_prints(&[
+        &format!("{whole}  whole"),
+        &format!("{harmed}  DAMAGED"),
+        &format!("{next}  whole"),
+    ]);
+    repo.assert_restores(&source);
+}
+
+#[test]
+fn a_flipped_bit_in_a_pack_is_found_and_never_restored() {
+    damage_to_any_pack_is_found(flip_a_bit);
+}
+
+#[test]
+fn a_truncated_pack_is_found_and_never_restored() {
+    damage_to_any_pack_is_found(truncate);
+}
+
+#[test]
+fn a_missing_pack_is_found_and_never_restored() {
+    damage_to_any_pack_is_found(remove);
+}
+
+#[test]
+fn damage_to_any_record_is_found_and_costs_no_backup() {
+    let source = small_cluster();
+    let repo = Repo::of(&source);
+    let packs = repo.packs();
+    let records: Vec<_> =
+        files_under(repo.path()).into_iter().filter(|object| !packs.contains(object)).collect();
+    for record in &records {
+        for damage in [flip_a_bit, truncate, remove] {
+            with_damage(record, damage, || {
+                let name = record.strip_prefix(repo.path()).unwrap().to_str().unwrap();
+                repo.command("verify").exits(3).assert_prints(&[name, "  whole"]);
+            });
+        }
+    }
+
+    flip_a_bit(&files_under(&repo.path().join("backups"))[0]);
+    let directory = repo.unused_path();
+    repo.restore(&directory).exits(3).assert_tells(&["damaged"]);
+    assert_matches(&directory, &source);
+}

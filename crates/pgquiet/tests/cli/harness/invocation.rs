@@ -1,0 +1,235 @@
+//! One run of the binary, and what it printed.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::NamedTempFile;
+use testkit::{Cluster, Run, Scratch, as_server_user, privileged, wait_until};
+
+/// A copy, since the server's user may be unable to enter the checkout.
+fn binary() -> PathBuf {
+    static FOLDER: LazyLock<Scratch> = LazyLock::new(|| {
+        let folder = Scratch::new();
+        // Written by another process, or a parallel test's fork could hold it open for writing.
+        Command::new("install").arg(env!("CARGO_BIN_EXE_pgquiet")).arg(&*folder).run();
+        folder
+    });
+    FOLDER.join("pgquiet")
+}
+
+/// Runs as the server's user, with no server to reach and none of this machine's settings.
+///
+/// Tests keep the machine busy, so pacing is off and checkpoints are fast unless a flag says
+/// otherwise.
+pub fn pgquiet(subcommand: &str) -> Invocation {
+    let mut command = testkit::command(binary());
+    as_server_user(&mut command).current_dir("/").arg(subcommand);
+    Invocation(command)
+        .env("PGQUIET_CONFIG", "/dev/null")
+        .env("PGQUIET_PACE", "off")
+        .env("PGQUIET_CHECKPOINT", "fast")
+}
+
+/// Takes only flags, since sudo passes no variables on.
+pub fn pgquiet_as_root(subcommand: &str) -> Invocation {
+    let mut command = privileged("env");
+    command.args(["-i", "PGHOST=/nonexistent", "PGQUIET_CONFIG=/dev/null", "PGQUIET_PACE=off"]);
+    command.arg(binary()).arg(subcommand);
+    Invocation(command)
+}
+
+#[must_use]
+pub struct Invocation(Command);
+
+impl Invocation {
+    pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
+        self.0.arg(argument);
+        self
+    }
+
+    pub fn option(self, flag: &str, value: impl AsRef<OsStr>) -> Self {
+        self.arg(flag).arg(value)
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.0.env(name, value);
+        self
+    }
+
+    pub fn without_env(mut self, name: &str) -> Self {
+        self.0.env_remove(name);
+        self
+    }
+
+    pub fn current_dir(mut self, folder: &Path) -> Self {
+        self.0.current_dir(folder);
+        self
+    }
+
+    /// Names the server in the PG* variables.
+    pub fn connected_to(self, server: &Cluster) -> Self {
+        self.env("PGHOST", server.socket_dir())
+            .env("PGPORT", server.port().to_string())
+            .env("PGUSER", "postgres")
+            .env("PGDATABASE", "postgres")
+    }
+
+    pub fn spawn(mut self) -> Running {
+        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        let output = |file: &NamedTempFile| File::create(file).unwrap();
+        self.0.stdin(Stdio::null()).stdout(output(&stdout)).stderr(output(&stderr));
+        let arguments = format!("{:?}", self.0.get_args().collect::<Vec<_>>());
+        Running { child: self.0.spawn().expect("cannot start pgquiet"), arguments, stdout, stderr }
+    }
+
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Outcome {
+        self.spawn().exits(code)
+    }
+
+    #[track_caller]
+    pub fn succeeds(self) -> Outcome {
+        self.exits(0)
+    }
+
+    /// See [`Running::fails_with`].
+    #[track_caller]
+    pub fn fails_with(self, words: &[&str]) -> Outcome {
+        self.spawn().fails_with(words)
+    }
+
+    /// Adds `--json`, and returns the result of a run that must succeed.
+    #[track_caller]
+    pub fn json(self) -> Value {
+        self.arg("--json").succeeds().json()
+    }
+}
+
+/// Killed on drop.
+#[must_use]
+pub struct Running {
+    child: Child,
+    arguments: String,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+impl Running {
+    /// Waits for something that must happen before the run ends.
+    #[track_caller]
+    pub fn wait_until(&mut self, what: &str, mut done: impl FnMut() -> bool) {
+        wait_until(what, || {
+            assert!(!self.has_ended(), "it ended before {what}: {}", self.outcome());
+            done()
+        });
+    }
+
+    /// Waits until standard error holds `text`, such as the name of a phase.
+    #[track_caller]
+    pub fn wait_for_message(&mut self, text: &str) {
+        let stderr = self.stderr.path().to_owned();
+        self.wait_until(&format!("it says {text:?}"), || read(&stderr).contains(text));
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).expect("cannot signal pgquiet");
+    }
+
+    /// Freezes the run during `action`, which may then take any time.
+    pub fn while_paused<T>(&mut self, action: impl FnOnce() -> T) -> T {
+        self.signal(Signal::STOP);
+        let result = action();
+        assert!(!self.has_ended(), "it ended before the pause: {}", self.outcome());
+        self.signal(Signal::CONT);
+        result
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().expect("cannot poll pgquiet").is_some()
+    }
+
+    /// SIGKILL, which must find it still running.
+    #[track_caller]
+    pub fn kill(mut self) {
+        self.signal(Signal::KILL);
+        let status = self.child.wait().expect("cannot wait for pgquiet");
+        assert_eq!(status.code(), None, "it ended before the kill: {}", self.outcome());
+    }
+
+    #[track_caller]
+    pub fn exits(mut self, code: i32) -> Outcome {
+        wait_until(&format!("pgquiet {} ends", self.arguments), || self.has_ended());
+        let (status, outcome) = (self.child.wait().unwrap(), self.outcome());
+        assert!(status.code() == Some(code), "expected exit {code}, got {status}: {outcome}");
+        assert!(!outcome.stderr.contains("panicked"), "{outcome}");
+        outcome
+    }
+
+    /// Exit 1, no result, and an error that has a hint and all of `words`.
+    #[track_caller]
+    pub fn fails_with(self, words: &[&str]) -> Outcome {
+        let outcome = self.exits(1);
+        assert!(outcome.stdout.is_empty(), "a failure printed a result: {outcome}");
+        outcome.assert_tells(&["error: ", "\nhint: "]);
+        outcome.assert_tells(words);
+        outcome
+    }
+
+    fn outcome(&self) -> Outcome {
+        let (stdout, stderr) = (read(self.stdout.path()), read(self.stderr.path()));
+        Outcome { arguments: self.arguments.clone(), stdout, stderr }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn read(path: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned()
+}
+
+pub struct Outcome {
+    arguments: String,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self}"))
+    }
+
+    /// Standard output has all of `words`.
+    #[track_caller]
+    pub fn assert_prints(&self, words: &[&str]) {
+        for word in words {
+            assert!(self.stdout.contains(word), "no {word:?} in the result of {self}");
+        }
+    }
+
+    /// Standard error has all of `words`.
+    #[track_caller]
+    pub fn assert_tells(&self, words: &[&str]) {
+        for word in words {
+            assert!(self.stderr.contains(word), "no {word:?} in the messages of {self}");
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { arguments, stdout, stderr } = self;
+        write!(out, "pgquiet {arguments}\n--- stdout\n{stdout}--- stderr\n{stderr}")
+    }
+}

@@ -1,0 +1,155 @@
+//! Servers that change, or replicate, while they are backed up.
+
+use std::fs;
+
+use testkit::Cluster;
+
+use crate::harness::{Repo, add_table, assert_sound, recover, small_cluster};
+
+#[test]
+fn tables_and_databases_may_come_and_go_during_a_backup() {
+    let source = small_cluster();
+    for table in ["dropped", "truncated", "shrunk", "rewritten"] {
+        add_table(&source, table, 1);
+    }
+    source.sql("CREATE DATABASE dropped STRATEGY file_copy");
+    let churn = source.scratch().join("churn.sql");
+    let script = "CREATE TABLE passing AS SELECT generate_series(1, 1000); DROP TABLE passing;";
+    fs::write(&churn, script).unwrap();
+    let repo = Repo::new();
+
+    let load = source.load_with(&["--rate=50", "--file", churn.to_str().unwrap()]);
+    let mut backup = repo.slow_backup(&source);
+    backup.while_paused(|| {
+        add_table(&source, "created", 1);
+        source.sql(
+            "DROP TABLE dropped; TRUNCATE truncated; VACUUM FULL rewritten;
+             DELETE FROM shrunk WHERE id > 100; VACUUM shrunk;
+             DROP DATABASE dropped; CREATE DATABASE created; CHECKPOINT",
+        );
+    });
+    backup.exits(0);
+    load.stop();
+
+    let restored = recover(&repo.restored());
+    let lasting_tables = |cluster: &Cluster| {
+        cluster.wait_for(
+            "SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'pgbench'",
+        );
+        cluster.sql("DROP TABLE IF EXISTS passing");
+        (cluster.table_digests(), cluster.sql("SELECT datname FROM pg_database ORDER BY 1"))
+    };
+    assert_eq!(lasting_tables(&restored), lasting_tables(&source));
+    assert_sound(restored);
+}
+
+#[test]
+fn checkpoints_cannot_recycle_wal_that_the_backup_still_needs() {
+    let source = Cluster::builder()
+        .initdb_arg("--wal-segsize=1")
+        .setting("min_wal_size", "2MB")
+        .setting("max_wal_size", "2MB")
+        .start();
+    let repo = Repo::new();
+    let mut backup = repo.slow_backup(&source);
+    backup.while_paused(|| {
+        add_table(&source, "items", 8);
+        source.sql("CHECKPOINT; SELECT pg_switch_wal(); CHECKPOINT");
+    });
+    assert!(backup.exits(0).json()["wal_segments"].as_u64().unwrap() > 8);
+    source.wait_for("SELECT count(*) = 0 FROM pg_replication_slots");
+    repo.assert_restores(&source);
+}
+
+#[test]
+fn the_backup_of_an_idle_standby_outlives_both_servers() {
+    let primary = small_cluster();
+    let standby = primary.standby();
+    add_table(&primary, "replayed", 1);
+    standby.catch_up_with(&primary);
+    let repo = Repo::new();
+    let backup = repo.backup(&standby).option("--checkpoint", "auto").json();
+    assert_eq!(backup["from_standby"], true);
+    let tables = primary.table_digests();
+    drop((standby, primary));
+
+    let restored = recover(&repo.restored());
+    assert_eq!(restored.table_digests(), tables);
+    assert_sound(restored);
+}
+
+#[test]
+fn the_backup_of_a_busy_standby_restores_consistently() {
+    let primary = Cluster::builder().start();
+    primary.pgbench_init(1);
+    let standby = primary.standby();
+    let repo = Repo::new();
+    let load = primary.load();
+    repo.backup(&standby).option("--max-rate", "30MB").succeeds();
+    load.stop();
+
+    let restored = recover(&repo.restored());
+    restored.assert_balances_agree();
+    assert_sound(restored);
+}
+
+#[test]
+fn promoting_a_standby_fails_its_backup_and_lists_nothing() {
+    let primary = small_cluster();
+    let standby = primary.standby();
+    let repo = Repo::new();
+    let mut backup = repo.slow_backup(&standby);
+    backup.while_paused(|| standby.promote());
+    backup.fails_with(&["again"]);
+    assert!(repo.backup_ids().is_empty());
+
+    add_table(&standby, "after_promotion", 1);
+    assert_eq!(repo.backup(&standby).json()["timeline"], 2);
+    repo.assert_restores(&standby);
+}
+
+#[test]
+fn a_server_crash_fails_the_backup_and_lists_nothing() {
+    let mut source = small_cluster();
+    let repo = Repo::new();
+    let mut backup = repo.slow_backup(&source);
+    backup.while_paused(|| source.kill());
+    backup.fails_with(&["server", "again"]);
+    assert!(repo.backup_ids().is_empty());
+}
+
+#[test]
+fn commits_never_wait_for_a_backup_that_matches_synchronous_standby_names() {
+    let primary = small_cluster();
+    let mut standby = primary.standby();
+    // Among equals the server prefers the sender that connected first, so let that be ours.
+    standby.stop();
+    primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'; SELECT pg_reload_conf()");
+    let repo = Repo::new();
+    let mut backup = repo.slow_backup(&primary);
+    backup.wait_until("the backup has reported its position", || {
+        primary.sql("SELECT count(write_lsn) FROM pg_stat_replication") == "1"
+    });
+    backup.while_paused(|| {
+        standby.start();
+        primary.wait_for(
+            "SELECT count(write_lsn) = 2 FROM pg_stat_replication WHERE state = 'streaming'",
+        );
+        let chosen = "SELECT application_name FROM pg_stat_replication WHERE sync_state = 'sync'";
+        assert_eq!(primary.sql(chosen), "walreceiver");
+        primary.sql("DELETE FROM items WHERE id > 10");
+    });
+    backup.exits(0);
+}
+
+#[test]
+fn the_checkpoint_is_fast_on_an_idle_server_and_spread_on_a_busy_one() {
+    let source = Cluster::builder().setting("autovacuum", "off").start();
+    source.pgbench_init(1);
+    let repo = Repo::new();
+    let backup = || repo.backup(&source).option("--checkpoint", "auto");
+    backup().succeeds().assert_tells(&["fast checkpoint"]);
+
+    let _load = source.load();
+    backup().spawn().wait_for_message("spread checkpoint");
+}
