@@ -109,6 +109,7 @@ struct Files {
     copied: Copied,
     listing: Blob,
     tablespaces: Vec<Tablespace>,
+    has_tablespace_in_place: bool,
     configuration: Configuration,
     control_bytes: Vec<u8>,
 }
@@ -280,12 +281,13 @@ impl<'a> Job<'a> {
         self.observer.phase("listing the files", None);
         let version_directory =
             relation::tablespace_directory(start.major, start.control.catalog_version);
-        let Inventory { mut items, tablespaces, warnings } = Inventory::take(
-            &self.directory.path,
-            &version_directory,
-            self.options.repository_folder.as_deref(),
-            self.interrupt(),
-        )?;
+        let Inventory { mut items, tablespaces, has_tablespace_in_place, warnings } =
+            Inventory::take(
+                &self.directory.path,
+                &version_directory,
+                self.options.repository_folder.as_deref(),
+                self.interrupt(),
+            )?;
         let configuration = Configuration::gather(&self.locations, &self.directory)?;
         warnings
             .iter()
@@ -325,6 +327,7 @@ impl<'a> Job<'a> {
             copied,
             listing: listings.end_listing()?,
             tablespaces,
+            has_tablespace_in_place,
             configuration,
             control_bytes,
         })
@@ -375,6 +378,11 @@ impl<'a> Job<'a> {
                  that path; the next backup will not have this limit"
             ));
         }
+        let mut settings = server.settings_missing_from_files()?;
+        // Since 14.5, recovery panics at a folder in pg_tblspc unless this allows it.
+        if files.has_tablespace_in_place && server.version_num() >= 14_00_05 {
+            settings.insert("allow_in_place_tablespaces".into(), "on".into());
+        }
         Ok(Source {
             server_version_num: server.version_num(),
             standby: server.standby,
@@ -387,7 +395,7 @@ impl<'a> Job<'a> {
                 .map(|user| user.name),
             tablespaces,
             tablespaces_created_in_wal: wal.created_tablespaces.clone(),
-            settings: server.settings_missing_from_files()?,
+            settings,
             enabled_subscriptions: server.enabled_subscriptions()?,
         })
     }

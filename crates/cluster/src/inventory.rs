@@ -34,6 +34,7 @@ pub struct Inventory {
     pub items: Vec<Item>,
     /// The linked ones, by OID. A tablespace made in place is an ordinary directory.
     pub tablespaces: Vec<(u32, PathBuf)>,
+    pub has_tablespace_in_place: bool,
     pub warnings: Vec<String>,
 }
 
@@ -132,6 +133,10 @@ impl Walk<'_> {
                 (Treatment::EmptyDirectory, _) => self.add(child, metadata.mode(), None),
                 (Treatment::Copy, Some(oid)) if location.is_symlink() => {
                     self.tablespace(oid, &location, child)?
+                }
+                (Treatment::Copy, Some(_)) => {
+                    self.inventory.has_tablespace_in_place |= location.is_dir();
+                    self.entry(&location, child)?
                 }
                 (Treatment::Copy, _) if is_reset => {}
                 (Treatment::Copy, _) => self.entry(&location, child)?,
