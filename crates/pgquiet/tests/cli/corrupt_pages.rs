@@ -1,5 +1,6 @@
 //! Every corrupt page of the source is reported, and no other.
 
+use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use serde_json::{Value, json};
@@ -104,4 +105,21 @@ fn pages_being_written_raise_no_false_alarm() {
     let restored = recover(&repo.restored());
     restored.assert_balances_agree();
     assert_sound(restored);
+}
+
+#[test]
+fn blocks_past_a_tables_first_gigabyte_keep_their_numbers() {
+    const SEGMENT_BYTES: u64 = 1 << 30;
+    let mut source = still_cluster(true, &["large"]);
+    let first_segment = source.relation_path("large");
+    source.stop();
+    // Pages of zeros are valid and cost nothing, and the server adds rows after them.
+    File::options().write(true).open(&first_segment).unwrap().set_len(SEGMENT_BYTES).unwrap();
+    source.start();
+    source.sql("INSERT INTO large SELECT -id, body FROM large; CHECKPOINT");
+    flip_bit(&first_segment.with_extension("1"), 2 * PAGE_BYTES + 5000);
+
+    let backup = Repo::new().backup(&source).arg("--json").exits(3).json();
+    let block = SEGMENT_BYTES / PAGE_BYTES + 2;
+    assert_eq!(corrupt_blocks(&backup), json!({"public.large": [[block, block]]}));
 }

@@ -6,7 +6,10 @@ use std::fs;
 use rustix::process::Signal;
 use testkit::Cluster;
 
-use crate::harness::{Repo, add_table, assert_cannot_start, assert_matches, small_cluster};
+use crate::harness::{
+    Repo, add_table, add_tablespace, assert_cannot_start, assert_matches, small_cluster,
+    tablespace_mapping,
+};
 
 #[test]
 fn a_killed_backup_is_reused_only_where_the_cluster_still_matches_it() {
@@ -72,12 +75,16 @@ fn ctrl_c_ends_the_wait_for_a_spread_checkpoint() {
 #[test]
 fn a_killed_restore_cannot_start_and_a_rerun_finishes_it() {
     let source = small_cluster();
+    let location = add_tablespace(&source, "extra");
     let repo = Repo::of(&source);
-    let directory = repo.unused_path();
-    repo.slow_restore(&directory).kill();
+    let (directory, moved) = (repo.unused_path(), repo.unused_path());
+    let restore = || repo.restore(&directory).option("-T", tablespace_mapping(&location, &moved));
+    let mut killed = restore().option("--max-rate", "10MB").spawn();
+    killed.wait_until("it is halfway", || directory.join("base/4").exists());
+    killed.kill();
     assert_cannot_start(&directory);
 
-    repo.restore(&directory).succeeds();
+    restore().succeeds();
     assert_matches(&directory, &source);
 }
 

@@ -1,6 +1,9 @@
 //! Clusters that are not laid out as initdb's defaults would have it.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
 
 use testkit::{Cluster, Scratch, files_under};
 
@@ -125,4 +128,59 @@ fn a_cluster_with_large_wal_segments_and_no_checksums_restores() {
     let repo = Repo::new();
     repo.backup(&source).succeeds().assert_prints(&["no checksums"]);
     repo.assert_restores(&source);
+}
+
+#[test]
+fn tablespaces_inside_the_data_directory_are_stored_once() {
+    let source = small_cluster();
+    let nested = source.scratch().create_dir("data/nested");
+    source.sql(&format!(
+        "SET allow_in_place_tablespaces = on;
+         CREATE TABLESPACE in_place LOCATION ''; CREATE TABLE a TABLESPACE in_place AS TABLE items;
+         CREATE TABLESPACE nested LOCATION '{}'; CREATE TABLE b TABLESPACE nested AS TABLE items",
+        nested.display()
+    ));
+    let repo = Repo::of(&source);
+    let (directory, moved) = (repo.unused_path(), repo.unused_path());
+    repo.restore(&directory).option("-T", tablespace_mapping(&nested, &moved)).succeeds();
+    assert!(files_under(&directory.join("nested")).is_empty());
+    assert_matches(&directory, &source);
+}
+
+#[test]
+fn a_tablespace_may_be_dropped_during_the_backup() {
+    let source = small_cluster();
+    let location = add_tablespace(&source, "doomed");
+    let repo = Repo::new();
+    let mut backup = repo.slow_backup(&source);
+    backup.while_paused(|| {
+        source.sql("INSERT INTO in_doomed VALUES (0); DROP TABLE in_doomed; DROP TABLESPACE doomed")
+    });
+    backup.exits(0);
+
+    let directory = repo.unused_path();
+    let mapping = tablespace_mapping(&location, &repo.unused_path());
+    repo.restore(&directory).option("-T", mapping).succeeds();
+    assert_matches(&directory, &source);
+}
+
+#[test]
+fn files_with_odd_names_and_linked_files_are_restored() {
+    let source = small_cluster();
+    let names = [&b"two\nlines \"quoted\" \\"[..], b"latin1 \xe9", "caf\u{e9}".as_bytes()];
+    for name in names {
+        fs::write(source.data_dir().join(OsStr::from_bytes(name)), name).unwrap();
+    }
+    let certificate = source.scratch().join("certificate");
+    fs::write(&certificate, "linked").unwrap();
+    symlink(certificate, source.data_dir().join("server.crt")).unwrap();
+
+    let repo = Repo::of(&source);
+    let directory = repo.restored();
+    for name in names {
+        assert_eq!(fs::read(directory.join(OsStr::from_bytes(name))).unwrap(), name);
+    }
+    assert!(!directory.join("server.crt").is_symlink());
+    assert_eq!(fs::read(directory.join("server.crt")).unwrap(), b"linked");
+    assert_matches(&directory, &source);
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use testkit::Cluster;
 
-use crate::harness::{Repo, add_table, assert_sound, recover, small_cluster};
+use crate::harness::{Repo, add_table, assert_matches, assert_sound, recover, small_cluster};
 
 #[test]
 fn tables_and_databases_may_come_and_go_during_a_backup() {
@@ -152,4 +152,62 @@ fn the_checkpoint_is_fast_on_an_idle_server_and_spread_on_a_busy_one() {
 
     let _load = source.load();
     backup().spawn().wait_for_message("spread checkpoint");
+}
+
+#[test]
+fn a_standbys_backup_may_end_exactly_at_the_end_of_a_segment() {
+    let primary = Cluster::builder().setting("autovacuum", "off").start();
+    let standby = primary.standby();
+    add_table(&primary, "items", 1);
+    primary.sql("SELECT pg_switch_wal()");
+    standby.catch_up_with(&primary);
+    Repo::of(&standby).assert_restores(&primary);
+}
+
+#[test]
+fn a_standby_that_followed_a_promotion_can_be_backed_up() {
+    let primary = small_cluster();
+    let promoted = primary.standby();
+    let follower = promoted.standby();
+    promoted.promote();
+    add_table(&promoted, "after_promotion", 1);
+    promoted.sql("CHECKPOINT");
+    follower.catch_up_with(&promoted);
+
+    let repo = Repo::new();
+    assert_eq!(repo.backup(&follower).json()["timeline"], 2);
+    repo.assert_restores(&promoted);
+}
+
+#[test]
+fn the_servers_timeouts_do_not_end_a_backup() {
+    let source = small_cluster();
+    source.sql(
+        "CREATE ROLE impatient LOGIN SUPERUSER;
+         ALTER ROLE impatient SET statement_timeout = '500ms';
+         ALTER ROLE impatient SET transaction_timeout = '500ms';
+         ALTER ROLE impatient SET idle_session_timeout = '500ms'",
+    );
+    let repo = Repo::new();
+    repo.backup(&source).option("-U", "impatient").option("--max-rate", "10MB").succeeds();
+}
+
+#[test]
+fn two_backups_may_run_at_once() {
+    let source = small_cluster();
+    let repo = Repo::new();
+    let backup = || repo.backup(&source).option("--compress", "none").option("--pack-size", "1MB");
+    let mut slow = backup().option("--max-rate", "6MB").spawn();
+    slow.wait_until("it has finished a pack", || !repo.packs().is_empty());
+    slow.while_paused(|| backup().succeeds());
+    slow.exits(0);
+
+    repo.command("verify").succeeds();
+    let ids = repo.backup_ids();
+    assert_eq!(ids.len(), 2);
+    for id in ids {
+        let directory = repo.unused_path();
+        repo.restore(&directory).option("--backup", id).succeeds();
+        assert_matches(&directory, &source);
+    }
 }

@@ -1,6 +1,7 @@
 //! Bad input gets its cause and the next step, and changes nothing.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use testkit::{Cluster, Scratch, files_under};
 
@@ -125,4 +126,18 @@ fn wrong_usage_exits_2_and_names_the_mistake() {
     }
     assert!(!repo.path().exists());
     pgquiet("backup").arg("--help").succeeds().assert_prints(&["-h, --host"]);
+}
+
+#[test]
+fn a_file_that_cannot_be_read_fails_the_backup() {
+    let (source, repo) = (Cluster::builder().start(), Repo::new());
+    let stray = source.data_dir().join("stray");
+    fs::write(&stray, "secret").unwrap();
+    fs::set_permissions(&stray, Permissions::from_mode(0o000)).unwrap();
+    repo.backup(&source).fails_with(&["stray", "Permission denied"]);
+
+    fs::remove_file(&stray).unwrap();
+    symlink("not mounted", &stray).unwrap();
+    repo.backup(&source).fails_with(&["stray", "leads nowhere"]);
+    assert!(repo.backup_ids().is_empty());
 }
