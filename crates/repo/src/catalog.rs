@@ -78,7 +78,8 @@ impl Repository {
     pub(crate) fn listed(&self, id: BackupId) -> Result<Listed> {
         let first = self.root_under(ROOTS, id)?;
         // The spare is stored between the root and the removal of this marker.
-        let spare_is_due = !record::exists(self.store(), &unfinished_name(id))?;
+        let spare_is_due = !record::exists(self.store(), &unfinished_name(id))?
+            || record::exists(self.store(), &format!("{SPARE_ROOTS}/{id}"))?;
         let spare = self.root_under(SPARE_ROOTS, id)?;
         let damage = [first.as_ref().err(), spare.as_ref().err().filter(|_| spare_is_due)];
         Ok(Listed {

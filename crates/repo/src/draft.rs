@@ -6,7 +6,7 @@
 //! for the marker, while the writer removes the marker and then looks for claims. Discarding
 //! writes nothing, so it works on a full disk.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
@@ -18,6 +18,14 @@ pub(crate) const UNFINISHED: &str = "unfinished";
 
 pub(crate) fn unfinished_name(id: BackupId) -> String {
     format!("{UNFINISHED}/{id}")
+}
+
+fn packs_prefix(writer: BackupId) -> String {
+    format!("packs/{writer}")
+}
+
+fn claim_name(writer: BackupId, claimer: BackupId) -> String {
+    format!("claims/{writer}/{claimer}")
 }
 
 pub struct Draft<'repository> {
@@ -81,7 +89,7 @@ impl<'repository> Draft<'repository> {
                 // It was stopped after its root was stored, so it is a whole backup.
                 self.repository.complete(&root)?;
             } else if !self.repository.packs_of(other)?.is_empty() {
-                record::put(store, &format!("claims/{other}/{}", self.id), &Empty {})?;
+                record::put(store, &claim_name(other, self.id), &Empty {})?;
                 if record::exists(store, &unfinished_name(other))? {
                     claimed.append(&mut self.repository.packs_of(other)?);
                 }
@@ -90,21 +98,14 @@ impl<'repository> Draft<'repository> {
         Leftovers::in_packs(self.repository, claimed.keys().copied())
     }
 
-    /// Makes the backup real. Every pack that the root leads to must have been sealed.
+    /// Makes the backup real.
     pub fn publish(&self, root: &Root) -> Result<()> {
         let store = self.repository.store();
-        let mut relied_on = self.claimed.lock().expect("no holder panics").clone();
-        relied_on.extend(&*self.sealed.lock().expect("no holder panics"));
-        let mut writers: Vec<_> = relied_on.keys().map(|pack| pack.writer).collect();
-        writers.dedup();
-        let mut present = BTreeMap::new();
-        for &writer in &writers {
-            present.append(&mut self.repository.packs_of(writer)?);
-        }
-        if let Some((pack, _)) =
-            relied_on.iter().find(|&(pack, size)| present.get(pack) != Some(size))
-        {
-            return Err(Error::Interfered(pack.to_string()));
+        self.secure_packs()?;
+        // A draft that claimed our packs removes the marker, and without it a root that has no
+        // spare yet counts as damage.
+        if !record::exists(store, &unfinished_name(self.id))? {
+            record::put(store, &unfinished_name(self.id), &Empty {})?;
         }
 
         // Even a put that reports failure may have stored the root.
@@ -114,7 +115,36 @@ impl<'repository> Draft<'repository> {
             return Err(Error::Interfered(name));
         }
         self.repository.complete(root)?;
-        writers.into_iter().try_for_each(|writer| Ok(store.delete(&unfinished_name(writer))?))
+        for writer in self.claimed_writers() {
+            match self.repository.listed(writer)?.root {
+                Some(root) => self.repository.complete(&root)?,
+                None => store.delete(&unfinished_name(writer))?,
+            }
+        }
+        Ok(())
+    }
+
+    fn claimed_writers(&self) -> BTreeSet<BackupId> {
+        self.claimed.lock().expect("no holder panics").keys().map(|pack| pack.writer).collect()
+    }
+
+    /// Succeeds only if every pack that was started or claimed is there, in full and durably.
+    fn secure_packs(&self) -> Result<()> {
+        let mut relied_on = self.claimed.lock().expect("no holder panics").clone();
+        relied_on.extend(&*self.sealed.lock().expect("no holder panics"));
+        let mut present = BTreeMap::new();
+        for writer in self.claimed_writers().into_iter().chain([self.id]) {
+            present.append(&mut self.repository.packs_of(writer)?);
+            self.repository.store().make_durable(&packs_prefix(writer))?;
+        }
+        let unsealed = (0..self.packs_started.load(Ordering::Relaxed))
+            .map(|number| PackId { writer: self.id, number })
+            .find(|pack| !relied_on.contains_key(pack));
+        let changed = relied_on.iter().find(|&(pack, size)| present.get(pack) != Some(size));
+        match unsealed.or(changed.map(|(&pack, _)| pack)) {
+            Some(pack) => Err(Error::Interfered(pack.to_string())),
+            None => Ok(()),
+        }
     }
 
     /// Removes the packs of a backup that failed, unless another one has claimed them or they may
@@ -125,6 +155,10 @@ impl<'repository> Draft<'repository> {
             && record::exists(store, &format!("{ROOTS}/{}", self.id))?
         {
             return Ok(());
+        }
+        // A claim that outlived us would keep the other draft from ever freeing its space.
+        for writer in self.claimed_writers() {
+            store.delete(&claim_name(writer, self.id))?;
         }
         store.delete(&unfinished_name(self.id))?;
         if store.list(&format!("claims/{}", self.id))?.is_empty() {
@@ -144,7 +178,7 @@ impl Repository {
     }
 
     fn packs_of(&self, writer: BackupId) -> Result<BTreeMap<PackId, u64>> {
-        let listed = self.store().list(&format!("packs/{writer}"))?;
+        let listed = self.store().list(&packs_prefix(writer))?;
         Ok(listed
             .iter()
             .filter_map(|pack| {

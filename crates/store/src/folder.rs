@@ -113,7 +113,8 @@ impl Store for FolderStore {
     fn create(&self, name: &str, window: Arc<WriteWindow>) -> Result<Box<dyn Upload>> {
         let target = self.root.join(name);
         let (file, temporary) = self.start_upload(&target).map_err(failed("create", &target))?;
-        Ok(Box::new(FileUpload { appender: Appender::new(file, window), temporary, target }))
+        let appender = Appender::new(file, window);
+        Ok(Box::new(FileUpload { appender, temporary, target, lost_bytes: false }))
     }
 
     fn open(&self, name: &str) -> Result<Box<dyn Object>> {
@@ -139,6 +140,17 @@ impl Store for FolderStore {
         }
     }
 
+    fn make_durable(&self, prefix: &str) -> Result<()> {
+        // Whoever made the folders above may have been killed before syncing those, too.
+        for folder in Path::new(prefix).ancestors().map(|folder| self.root.join(folder)) {
+            match quietio::sync_directory(&folder) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                outcome => outcome.map_err(failed("sync", &folder))?,
+            }
+        }
+        Ok(())
+    }
+
     fn discard_abandoned_uploads(&self) -> Result<()> {
         for entry in entries(&self.root.join(UPLOADS))? {
             // NFS grants an exclusive lock only on a file open for writing.
@@ -158,10 +170,14 @@ struct FileUpload {
     appender: Appender,
     temporary: TempPath,
     target: PathBuf,
+    lost_bytes: bool,
 }
 
 impl FileUpload {
     fn publish(&mut self) -> io::Result<bool> {
+        if self.lost_bytes {
+            return Err(io::Error::other("an earlier write failed"));
+        }
         self.appender.finish()?;
         let created = quietio::rename_unless_present(&self.temporary, &self.target)?;
         // Also when another writer won: our caller will rely on that object, synced or not yet.
@@ -172,7 +188,9 @@ impl FileUpload {
 
 impl Upload for FileUpload {
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        self.appender.write_all(bytes).map_err(failed("write", &self.target))
+        let outcome = self.appender.write_all(bytes);
+        self.lost_bytes |= outcome.is_err();
+        outcome.map_err(failed("write", &self.target))
     }
 
     fn finish(mut self: Box<Self>) -> Result<bool> {

@@ -84,6 +84,10 @@ pub trait Store: Send + Sync {
     /// Durably removes an object. Removing an absent one succeeds.
     fn delete(&self, name: &str) -> Result<()>;
 
+    /// Makes the objects directly under `prefix/` durable. A writer that is killed in
+    /// [`Upload::finish`] can leave one that is visible, yet would not survive a power cut.
+    fn make_durable(&self, prefix: &str) -> Result<()>;
+
     /// Frees what killed writers left of their unfinished objects.
     fn discard_abandoned_uploads(&self) -> Result<()>;
 
@@ -97,6 +101,7 @@ pub trait Store: Send + Sync {
 
 /// Dropping an upload unfinished discards it.
 pub trait Upload: Send {
+    /// After an error, the upload can no longer be finished.
     fn append(&mut self, bytes: &[u8]) -> Result<()>;
 
     /// Makes the object durable and then visible. Returns false if the name is taken.

@@ -1,0 +1,63 @@
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use quietio::{Appender, WriteWindow};
+use testkit::page_cache;
+
+use crate::{noise, scratch};
+
+fn append_and_check(path: &Path, size: usize, window: &Arc<WriteWindow>) {
+    let (bytes, mut random) = (noise(size), fastrand::Rng::with_seed(size as u64));
+    let mut appender = Appender::new(File::create_new(path).unwrap(), Arc::clone(window));
+    let mut rest = &bytes[..];
+    while !rest.is_empty() {
+        let most = [1, 100, 70_000, 3 << 20][random.usize(..4)];
+        let part = rest.split_off(..random.usize(..=most).min(rest.len())).unwrap();
+        appender.write_all(part).unwrap();
+    }
+    appender.finish().unwrap();
+
+    // Cutting off the preallocated blocks touches a last page that is only partly used.
+    let whole_pages = &page_cache::resident_pages(path)[..size / page_cache::page_size()];
+    assert!(!whole_pages.contains(&true), "a file of {size} bytes was left cached");
+    let allocated = fs::metadata(path).unwrap().blocks() * 512;
+    assert!(allocated <= size as u64 + (256 << 10), "{allocated} bytes allocated for {size}");
+    assert!(fs::read(path).unwrap() == bytes, "a file of {size} bytes");
+}
+
+#[test]
+fn writes_of_any_size_come_back_and_leave_nothing_cached() {
+    for window_bytes in [1, 1 << 20, 8 << 20] {
+        let (folder, window) = (scratch(), Arc::new(WriteWindow::new(window_bytes)));
+        for size in [0, 1, 4096, 65_535, 65_536, 262_145, 1 << 20, (9 << 20) + 77] {
+            append_and_check(&folder.path().join(size.to_string()), size, &window);
+        }
+    }
+}
+
+#[test]
+fn files_can_share_one_window() {
+    let (folder, window) = (&scratch(), &Arc::new(WriteWindow::new(1 << 20)));
+    std::thread::scope(|scope| {
+        for size in (1..=4).map(|number| number * 1_500_001) {
+            let path = folder.path().join(size.to_string());
+            scope.spawn(move || append_and_check(&path, size, window));
+        }
+    });
+}
+
+#[test]
+fn a_refused_write_is_an_error() {
+    let folder = scratch();
+    let path = folder.path().join("file");
+    fs::write(&path, "").unwrap();
+    for size in [10, 2 << 20] {
+        let read_only = File::open(&path).unwrap();
+        let mut appender = Appender::new(read_only, Arc::new(WriteWindow::new(1 << 20)));
+        let error = appender.write_all(&noise(size)).and_then(|()| appender.finish()).unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(libc::EBADF));
+    }
+}

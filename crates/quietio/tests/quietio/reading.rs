@@ -1,0 +1,114 @@
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use quietio::{Buffer, ReadPath, Reader};
+use testkit::page_cache;
+
+use crate::{noise, scratch};
+
+const PATHS: [ReadPath; 3] = [ReadPath::Auto, ReadPath::DontCache, ReadPath::Residency];
+const MIB: usize = 1 << 20;
+const SIZE: usize = 12 * MIB + 1234;
+
+/// Some whole mebibytes are warm, some are cold, and some are partly each.
+fn warm_in_patches(path: &Path) -> Vec<bool> {
+    page_cache::evict(path);
+    for (first_kib, end_kib) in [(0, 64), (1024, 2048), (3008, 3200), (7168, 7232), (9000, 11_000)]
+    {
+        page_cache::warm_range(path, first_kib << 10..end_kib << 10);
+    }
+    let resident = page_cache::resident_pages(path);
+    assert!(resident.contains(&true) && resident.contains(&false));
+    resident
+}
+
+#[track_caller]
+fn assert_cache_is(path: &Path, before: &[bool], how: impl std::fmt::Debug) {
+    let after = page_cache::resident_pages(path);
+    let changed = |to: bool| before.iter().zip(&after).filter(|&pair| pair == (&!to, &to)).count();
+    assert_eq!((changed(true), changed(false)), (0, 0), "pages added and evicted by {how:?}");
+}
+
+#[test]
+fn workers_read_a_patchily_cached_file_and_leave_the_cache_as_found() {
+    let (folder, bytes) = (scratch(), noise(SIZE));
+    let path = folder.path().join("file");
+    fs::write(&path, &bytes).unwrap();
+    for read_path in PATHS {
+        // Large enough for direct reads, and too small for them.
+        for (workers, step) in [(1, MIB), (3, MIB), (1, 32 << 10)] {
+            let (before, reader) = (warm_in_patches(&path), Reader::new(read_path));
+            let file = reader.open(&path).unwrap();
+            let read_share = |worker: usize| {
+                let mut buffer = Buffer::unpooled();
+                for (index, part) in bytes.chunks(step).enumerate().skip(worker).step_by(workers) {
+                    let length = file.read_at(&mut buffer[..step], (index * step) as u64).unwrap();
+                    assert!(buffer[..length] == *part, "{read_path:?}, part {index}");
+                }
+            };
+            std::thread::scope(|scope| {
+                for worker in 0..workers {
+                    scope.spawn(move || read_share(worker));
+                }
+            });
+            assert_cache_is(&path, &before, (read_path, workers, step));
+            assert!(!reader.left_pages_cached());
+        }
+    }
+}
+
+#[test]
+fn any_range_reads_right_and_is_short_only_at_the_end() {
+    let (folder, bytes) = (scratch(), noise(SIZE));
+    let path = folder.path().join("file");
+    fs::write(&path, &bytes).unwrap();
+    let (mut random, mut buffer) = (fastrand::Rng::with_seed(1), Buffer::unpooled());
+    for read_path in PATHS {
+        warm_in_patches(&path);
+        let file = Reader::new(read_path).open(&path).unwrap();
+        let edges = [(5, 0), (SIZE - 1, 9), (SIZE, 9), (12 * MIB, MIB), (SIZE + MIB, MIB)];
+        let others = (0..100).map(|_| {
+            let unit = [1, 4096][random.usize(..2)];
+            (random.usize(..SIZE) / unit * unit, random.usize(..MIB) / unit * unit)
+        });
+        for (offset, length) in edges.into_iter().chain(others) {
+            let filled = file.read_at(&mut buffer[..length], offset as u64).unwrap();
+            let expected = &bytes[offset.min(SIZE)..(offset + length).min(SIZE)];
+            assert!(buffer[..filled] == *expected, "{read_path:?}: {length} at {offset}");
+        }
+    }
+}
+
+#[test]
+fn a_second_read_sees_a_write_that_is_still_only_in_the_cache() {
+    let folder = scratch();
+    let (path, mut buffer) = (folder.path().join("file"), Buffer::unpooled());
+    for read_path in PATHS {
+        fs::write(&path, noise(MIB)).unwrap();
+        page_cache::evict(&path);
+        let file = Reader::new(read_path).open(&path).unwrap();
+        file.read_at(&mut buffer[..MIB], 0).unwrap();
+        File::options().write(true).open(&path).unwrap().write_all_at(&[7; 8192], 8192).unwrap();
+        assert_eq!(file.read_at(&mut buffer[..MIB], 0).unwrap(), MIB);
+        assert!(buffer[8192..16_384] == [7; 8192], "{read_path:?}");
+    }
+}
+
+#[test]
+fn a_file_that_is_replaced_and_shrinks_is_still_the_one_read() {
+    let (folder, bytes) = (scratch(), noise(2 * MIB));
+    let (path, mut buffer) = (folder.path().join("file"), Buffer::unpooled());
+    for read_path in PATHS {
+        fs::write(&path, &bytes).unwrap();
+        let file = Reader::new(read_path).open(&path).unwrap();
+        File::options().write(true).open(&path).unwrap().set_len(MIB as u64 + 10).unwrap();
+        page_cache::evict(&path);
+        fs::remove_file(&path).unwrap();
+        fs::write(&path, vec![0; 2 * MIB]).unwrap();
+        for (offset, length) in [(0, MIB), (MIB, 10)] {
+            assert_eq!(file.read_at(&mut buffer[..MIB], offset as u64).unwrap(), length);
+            assert!(buffer[..length] == bytes[offset..][..length], "{read_path:?}");
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! A folder store that asks a hook before each step.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use quietio::{Reader, WriteWindow};
+use repo::Repository;
+use store::{FolderStore, Listed, Object, Result, Store, Upload};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    Refused,
+    /// The step takes effect, and reports failure all the same.
+    Unconfirmed,
+}
+
+pub struct Step<'a> {
+    pub number: usize,
+    pub action: &'static str,
+    pub name: &'a str,
+}
+
+type Hook = Box<dyn Fn(Step<'_>) -> Option<Fault> + Send + Sync>;
+
+pub struct Faults {
+    hook: Hook,
+    steps: AtomicUsize,
+    /// Visible objects whose names no sync has covered.
+    pub not_durable: Mutex<BTreeSet<String>>,
+}
+
+impl Faults {
+    pub fn new(hook: impl Fn(Step<'_>) -> Option<Fault> + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Faults { hook: Box::new(hook), steps: 0.into(), not_durable: Mutex::default() })
+    }
+
+    pub fn open(self: &Arc<Self>, folder: &Path) -> Repository {
+        let inner = FolderStore::new(folder.to_owned(), Reader::default());
+        Repository::in_store(Box::new(Faulty { inner, faults: Arc::clone(self) }))
+    }
+
+    pub fn steps(&self) -> usize {
+        self.steps.load(Ordering::Relaxed)
+    }
+
+    fn step<T>(
+        &self,
+        action: &'static str,
+        name: &str,
+        run: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let number = self.steps.fetch_add(1, Ordering::Relaxed);
+        let Some(fault) = (self.hook)(Step { number, action, name }) else { return run() };
+        if fault == Fault::Unconfirmed && run().is_ok() && action == "finish" {
+            self.not_durable.lock().unwrap().insert(name.into());
+        }
+        Err(store::Error { action, location: name.into(), cause: io::Error::other("injected") })
+    }
+}
+
+struct Faulty<T> {
+    inner: T,
+    faults: Arc<Faults>,
+}
+
+impl Store for Faulty<FolderStore> {
+    fn location(&self) -> String {
+        self.inner.location()
+    }
+
+    fn is_empty(&self) -> Result<bool> {
+        self.faults.step("examine", "", || self.inner.is_empty())
+    }
+
+    fn clone_alignment(&self) -> u32 {
+        self.inner.clone_alignment()
+    }
+
+    fn create(&self, name: &str, window: Arc<WriteWindow>) -> Result<Box<dyn Upload>> {
+        let upload = self.faults.step("create", name, || self.inner.create(name, window))?;
+        Ok(Box::new(Faulty { inner: (name.to_owned(), upload), faults: Arc::clone(&self.faults) }))
+    }
+
+    fn open(&self, name: &str) -> Result<Box<dyn Object>> {
+        self.faults.step("open", name, || self.inner.open(name))
+    }
+
+    fn list(&self, prefix: &str) -> Result<Vec<Listed>> {
+        self.faults.step("list", prefix, || self.inner.list(prefix))
+    }
+
+    fn delete(&self, name: &str) -> Result<()> {
+        self.faults.step("delete", name, || self.inner.delete(name))
+    }
+
+    fn make_durable(&self, prefix: &str) -> Result<()> {
+        self.faults.step("sync", prefix, || self.inner.make_durable(prefix))?;
+        let is_covered = |name: &String| Path::new(name).parent() == Some(Path::new(prefix));
+        self.faults.not_durable.lock().unwrap().retain(|name| !is_covered(name));
+        Ok(())
+    }
+
+    fn discard_abandoned_uploads(&self) -> Result<()> {
+        self.faults.step("sweep", "", || self.inner.discard_abandoned_uploads())
+    }
+}
+
+impl Upload for Faulty<(String, Box<dyn Upload>)> {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        let (name, upload) = &mut self.inner;
+        self.faults.step("append", name, || upload.append(bytes))
+    }
+
+    fn finish(self: Box<Self>) -> Result<bool> {
+        let (name, upload) = self.inner;
+        self.faults.step("finish", &name, || upload.finish())
+    }
+}

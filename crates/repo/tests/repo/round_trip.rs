@@ -1,0 +1,141 @@
+use std::fs;
+
+use quietio::BufferPool;
+use repo::*;
+use tempfile::tempdir;
+
+use crate::synthetic::*;
+
+fn random_files(seed: u64) -> Files {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let edges = [SLOT_BYTES, FRAME_BYTES].into_iter().flat_map(|unit| [unit - 1, unit, unit + 1]);
+    let mut sizes: Vec<_> = edges.chain([0, 1, 2 * FRAME_BYTES + 77]).collect();
+    sizes.extend((0..20).map(|_| random.usize(..5 * SLOT_BYTES)));
+    let file = |(number, size): (usize, usize)| {
+        let mut path = format!("folder/{number} ").into_bytes();
+        path.extend((0..random.usize(..9)).map(|_| random.u8(b'0'..)));
+        let period = [size.max(1), 1, 300][random.usize(..3)];
+        let bytes = noise(random.u64(..), period).into_iter().cycle().take(size).collect();
+        (RawPath(path), bytes)
+    };
+    sizes.into_iter().enumerate().map(file).collect()
+}
+
+#[test]
+fn random_files_come_back_with_every_compression() {
+    let levels = [Compression::Zstd { level: -7 }, Compression::Zstd { level: 6 }];
+    for (seed, compression) in (0..).zip(COMPRESSIONS.into_iter().chain(levels)) {
+        let (folder, files) = (tempdir().unwrap(), random_files(seed));
+        let root = back_up(&open(folder.path()), &files, compression).unwrap();
+        assert_whole(folder.path(), root.id, &files);
+        let catalog = open(folder.path()).catalog().unwrap();
+        assert_eq!(catalog.choose(None).unwrap().root().unwrap(), &root);
+    }
+}
+
+#[test]
+fn compression_shrinks_what_it_can() {
+    let files = Files::from([("a".into(), noise(1, 100).repeat(10_000))]);
+    for compression in COMPRESSIONS {
+        let folder = tempdir().unwrap();
+        let repository = open(folder.path());
+        let draft = begin(&repository, DEFAULT_PACK_BYTES).unwrap();
+        store(&draft, &files, compression).unwrap();
+        assert_eq!(draft.stored_bytes() < 100_000, compression != Compression::None);
+    }
+}
+
+#[test]
+fn a_listing_of_many_chunks_and_frames_keeps_its_order() {
+    let folder = tempdir().unwrap();
+    let repository = open(folder.path());
+    let draft = begin(&repository, DEFAULT_PACK_BYTES).unwrap();
+    let mut entries: Vec<_> =
+        (0..3000).rev().map(|n| file_entry((&format!("base/{n}")).into(), 0, Vec::new())).collect();
+    let holes = vec![Extent::Zeros { slots: 1 }; FRAME_BYTES];
+    entries.insert(1500, file_entry("holes".into(), (FRAME_BYTES * SLOT_BYTES) as u64, holes));
+    let mut writer = ListingWriter::new(packs(&draft, PackKind::Listings));
+    let listing = writer.write_listing(entries.clone()).unwrap();
+    writer.seal().unwrap();
+    let read: Result<Vec<_>> = repository.entries(&listing).unwrap().collect();
+    assert!(read.unwrap() == entries);
+}
+
+#[test]
+fn a_file_scattered_over_frames_and_zeros_is_put_together() {
+    let folder = tempdir().unwrap();
+    let repository = open(folder.path());
+    let draft = begin(&repository, FRAME_BYTES as u64).unwrap();
+    let (mut writer, pool) = (packs(&draft, PackKind::Files), BufferPool::new(1));
+    let frames = [0, 1, 2].map(|seed| {
+        let bytes = noise(seed, 1000).into_iter().cycle().take(FRAME_BYTES).collect::<Vec<_>>();
+        let frame = Encoder::new(COMPRESSIONS[seed as usize]).encode_bytes(pool.take(), &bytes);
+        (writer.append(frame).unwrap(), bytes)
+    });
+    writer.seal().unwrap();
+
+    let mut random = fastrand::Rng::with_seed(3);
+    for _ in 0..10 {
+        let (mut extents, mut expected) = (Vec::new(), Vec::new());
+        for _ in 0..random.usize(1..20) {
+            let first_slot = random.u16(..128);
+            let slots = random.u16(1..=128 - first_slot);
+            let length = usize::from(slots) * SLOT_BYTES;
+            if let Some(&(frame, ref bytes)) = frames.get(random.usize(..4)) {
+                push_extent(&mut extents, Extent::Stored { frame, first_slot, slots });
+                expected.extend(&bytes[usize::from(first_slot) * SLOT_BYTES..][..length]);
+            } else {
+                push_extent(&mut extents, Extent::Zeros { slots: slots.into() });
+                expected.resize(expected.len() + length, 0);
+            }
+        }
+        expected.truncate(expected.len() - random.usize(..SLOT_BYTES));
+        let entry = file_entry("a".into(), expected.len() as u64, extents);
+        assert!(repository.read_file(&entry).unwrap() == expected, "{entry:?}");
+    }
+}
+
+#[test]
+fn batches_cover_every_file_once_and_fit_a_frame() {
+    let mut random = fastrand::Rng::with_seed(4);
+    let size = |_| [0, random.u64(..20_000), random.u64(..3 << 20)][random.usize(..3)];
+    let sizes: Vec<u64> = (0..500).map(size).collect();
+    let files = sizes.iter().copied().enumerate().map(Ok::<_, ()>);
+    let (mut next_file, mut next_offset) = (0, 0);
+    for batch in Batches::new(files.flat_map(pieces_of_file(|&(_, size)| size))) {
+        let (pieces, _) = batch.unwrap();
+        assert!(pieces.iter().map(|(_, piece)| piece.slots()).sum::<usize>() <= FRAME_SLOTS);
+        for ((file, size), piece) in pieces {
+            assert_eq!((file, piece.offset), (next_file, next_offset));
+            next_offset += piece.length as u64;
+            assert_eq!(piece.is_last, next_offset == size);
+            if piece.is_last {
+                (next_file, next_offset) = (file + 1, 0);
+            }
+        }
+    }
+    assert_eq!(next_file, sizes.len());
+}
+
+#[test]
+fn another_cluster_is_refused_even_after_the_generation_is_lost() {
+    let folder = tempdir().unwrap();
+    let repository = open(folder.path());
+    let root = back_up(&repository, &two_files(1), Compression::None).unwrap();
+    let other = ClusterIdentity { system_identifier: "2".into(), ..cluster() };
+    assert!(matches!(repository.admit(&other), Err(Error::OtherCluster { .. })));
+    for lost in ["generations/0001", "repository"] {
+        fs::remove_file(folder.path().join(lost)).unwrap();
+        assert!(matches!(repository.admit(&other), Err(Error::OtherCluster { .. })));
+        assert_whole(folder.path(), root.id, &two_files(1));
+    }
+}
+
+#[test]
+fn a_folder_of_other_files_is_left_alone() {
+    let folder = tempdir().unwrap();
+    assert!(matches!(open(folder.path()).catalog(), Err(Error::Absent(_))));
+    fs::write(folder.path().join("notes"), "mine").unwrap();
+    assert!(matches!(open(folder.path()).admit(&cluster()), Err(Error::NotARepository(_))));
+    assert_eq!(objects(folder.path(), ""), ["notes"]);
+}

@@ -1,0 +1,155 @@
+//! Backups of made-up files. Only this module knows how a backup is put together.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use pgformat::manifest::WalRange;
+use pgformat::{Lsn, Major, Timeline};
+use quietio::{BufferPool, Crew, Interrupt, Limits, Pacer, Reader, Unobserved, WriteWindow};
+use repo::verify::Report;
+use repo::*;
+
+pub type Files = BTreeMap<RawPath, Vec<u8>>;
+
+pub const COMPRESSIONS: [Compression; 3] =
+    [Compression::None, Compression::Lz4, Compression::Zstd { level: 1 }];
+
+pub fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// One file that compresses, and then one that does not.
+pub fn two_files(seed: u64) -> Files {
+    let text = noise(seed, 10).repeat(900);
+    Files::from([("a".into(), text), ("b".into(), noise(seed, SLOT_BYTES))])
+}
+
+pub fn cluster() -> ClusterIdentity {
+    ClusterIdentity {
+        system_identifier: "7000000000000000001".into(),
+        major: Major(18),
+        catalog_version: 202_506_291,
+        block_size: 8192,
+        segment_blocks: 131_072,
+        wal_segment_size: 16 << 20,
+    }
+}
+
+/// Afresh, as another process would: a repository caches its packs' indexes.
+pub fn open(folder: &Path) -> Repository {
+    Repository::in_folder(folder.to_owned(), Reader::default())
+}
+
+pub fn begin(repository: &Repository, pack_bytes: u64) -> Result<Draft<'_>> {
+    repository.admit(&cluster())?;
+    Draft::begin(repository, pack_bytes)
+}
+
+pub fn packs<'a>(draft: &'a Draft<'a>, kind: PackKind) -> PackWriter<'a> {
+    PackWriter::new(draft, kind, Arc::new(WriteWindow::new(1 << 20)))
+}
+
+pub fn back_up(repository: &Repository, files: &Files, compression: Compression) -> Result<Root> {
+    let draft = begin(repository, 1 << 20)?;
+    let root = store(&draft, files, compression)?;
+    draft.publish(&root).map(|()| root)
+}
+
+/// Everything but publishing. Each piece of a file is reused whole, or gets a frame of its own.
+pub fn store(draft: &Draft<'_>, files: &Files, compression: Compression) -> Result<Root> {
+    let (leftovers, pool) = (draft.claim_leftovers()?, BufferPool::new(1));
+    let mut reader = FrameReader::new(draft.repository(), &pool);
+    let (mut data, mut encoder) = (packs(draft, PackKind::Files), Encoder::new(compression));
+    let mut listings = ListingWriter::new(packs(draft, PackKind::Listings));
+    let mut sizes = Sizes::default();
+    for (path, bytes) in files {
+        let mut extents = Vec::new();
+        for (piece, file_slot) in bytes.chunks(FRAME_BYTES).zip((0..).step_by(FRAME_SLOTS)) {
+            let mut buffer = pool.take();
+            let padded = &mut buffer[..piece.len().next_multiple_of(SLOT_BYTES)];
+            padded.fill(0);
+            padded[..piece.len()].copy_from_slice(piece);
+            let digests: Vec<_> = slot_digests(padded).collect();
+            let found = leftovers.find(&mut reader, path, file_slot, &digests)?;
+            if found.iter().all(Option::is_some) {
+                found.into_iter().flatten().for_each(|slot| push_extent(&mut extents, slot));
+                sizes.reused_bytes += piece.len() as u64;
+            } else {
+                let slots = digests.len() as u16;
+                let origins = vec![Origin { path: path.clone(), file_slot, slots }];
+                let frame = data.append(encoder.encode(buffer, digests, origins))?;
+                extents.push(Extent::Stored { frame, first_slot: 0, slots });
+            }
+        }
+        listings.add(file_entry(path.clone(), bytes.len() as u64, extents))?;
+    }
+    data.seal()?;
+    let (files, empty) = (listings.end_listing()?, listings.end_listing()?);
+    listings.seal()?;
+    Ok(Root { sizes, ..root(draft, Listings { files, added: empty.clone(), wal: empty }) })
+}
+
+pub fn file_entry(path: RawPath, size: u64, extents: Vec<Extent>) -> Entry {
+    Entry { path, mode: 0o600, content: Content::File { size, modified_unix_seconds: -2, extents } }
+}
+
+pub fn root(draft: &Draft<'_>, listings: Listings) -> Root {
+    Root {
+        id: draft.id(),
+        label: String::new(),
+        generation: 1,
+        cluster: cluster(),
+        started_at: draft.id().began_at(),
+        stopped_at: jiff::Timestamp::now(),
+        wal_ranges: vec![WalRange { timeline: Timeline(1), start: Lsn(40), end: Lsn(400) }],
+        source: Source {
+            server_version_num: 180_000,
+            standby: false,
+            data_checksums: true,
+            data_directory: RawPath(b"/not/utf8/\xff".to_vec()),
+            data_directory_mode: 0o700,
+            owner: None,
+            tablespaces: Vec::new(),
+            tablespaces_created_in_wal: Vec::new(),
+            settings: BTreeMap::new(),
+            enabled_subscriptions: 0,
+        },
+        compression: String::new(),
+        sizes: Sizes::default(),
+        listings,
+        corrupt_files: Vec::new(),
+    }
+}
+
+pub fn read_back(repository: &Repository, id: BackupId) -> Result<Files> {
+    let (catalog, mut files) = (repository.catalog()?, Files::new());
+    for listing in catalog.choose(Some(id))?.root()?.listings.all() {
+        for entry in repository.entries(listing)? {
+            let entry = entry?;
+            files.insert(entry.path.clone(), repository.read_file(&entry)?);
+        }
+    }
+    Ok(files)
+}
+
+pub fn verify(folder: &Path) -> Result<Report> {
+    let crew = Crew::new(1, Arc::new(Pacer::new(Limits::UNPACED, Interrupt::default())));
+    repo::verify::verify(&open(folder), None, &crew, &Unobserved)
+}
+
+/// The names of the objects under `prefix/`, in full.
+pub fn objects(folder: &Path, prefix: &str) -> Vec<String> {
+    let store = store::FolderStore::new(folder.to_owned(), Reader::default());
+    let listed = store::Store::list(&store, prefix).unwrap();
+    listed.iter().map(|found| Path::new(prefix).join(&found.name).display().to_string()).collect()
+}
+
+#[track_caller]
+pub fn assert_whole(folder: &Path, id: BackupId, files: &Files) {
+    assert!(read_back(&open(folder), id).unwrap() == *files, "{id} holds other bytes");
+    let report = verify(folder).unwrap();
+    assert!(report.is_clean() && report.backups.iter().all(|b| b.restorable), "{report:?}");
+}

@@ -1,0 +1,99 @@
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use quietio::{ReadPath, Reader};
+use store::{FolderStore, Store};
+use tempfile::{TempDir, tempdir};
+use testkit::{Disk, Filesystem, can_mount};
+
+use crate::contract::{contents, noise, start};
+
+fn store_in(folder: &Path) -> FolderStore {
+    FolderStore::new(folder.to_owned(), Reader::default())
+}
+
+fn in_new_folder(path: ReadPath) -> (FolderStore, TempDir) {
+    let parent = tempdir().unwrap();
+    (FolderStore::new(parent.path().join("not/yet"), Reader::new(path)), parent)
+}
+
+store_contract!(in_new_folder(ReadPath::Auto));
+
+#[test]
+fn ranges_are_right_without_dontcache_too() {
+    let (store, _backing) = in_new_folder(ReadPath::Residency);
+    crate::contract::ranges_are_short_only_at_the_end(&store);
+}
+
+#[test]
+fn sweeping_takes_only_abandoned_uploads() {
+    let folder = tempdir().unwrap();
+    let (store, uploads) = (store_in(folder.path()), folder.path().join("tmp"));
+    fs::create_dir(folder.path().join("lost+found")).unwrap();
+    fs::create_dir(&uploads).unwrap();
+    fs::write(uploads.join("upload-killed"), "").unwrap();
+    assert!(store.is_empty().unwrap());
+    fs::write(uploads.join("notes"), "").unwrap();
+    assert!(!store.is_empty().unwrap());
+    store.discard_abandoned_uploads().unwrap();
+    assert_eq!(testkit::files_under(folder.path()), [uploads.join("notes")]);
+}
+
+#[test]
+fn objects_are_private_unless_the_folders_group_may_read() {
+    let mode = |path: &Path| fs::metadata(path).unwrap().mode() & 0o777;
+    for (folder_mode, widest) in [(0o700, 0o700), (0o707, 0o700), (0o777, 0o750)] {
+        let folder = tempdir().unwrap();
+        fs::set_permissions(folder.path(), Permissions::from_mode(folder_mode)).unwrap();
+        store_in(folder.path()).put_if_absent("a/b", b"").unwrap();
+        assert_eq!(mode(&folder.path().join("a")) & !widest, 0);
+        assert_eq!(mode(&folder.path().join("a/b")) & !(widest & 0o666), 0);
+    }
+}
+
+#[test]
+fn finishing_and_deleting_survive_a_power_cut() {
+    if !can_mount() {
+        return;
+    }
+    let (mut disk, bytes) = (Disk::new(Filesystem::Ext4, 32), noise((3 << 20) + 1));
+    let store = store_in(&disk.path().join("new/store"));
+    assert!(start(&store, "a/b/c", &bytes).finish().unwrap());
+    disk.power_cut();
+    assert!(contents(&store, "a/b/c") == Some(bytes));
+    store.delete("a/b/c").unwrap();
+    disk.power_cut();
+    assert!(contents(&store, "a/b/c").is_none());
+}
+
+#[test]
+fn an_object_that_a_killed_writer_left_visible_can_be_made_durable() {
+    if !can_mount() {
+        return;
+    }
+    let mut disk = Disk::new(Filesystem::Ext4, 32);
+    let (store, folder) = (store_in(&disk.path().join("store")), disk.path().join("store"));
+    store.put_if_absent("synced", b"1").unwrap();
+    fs::create_dir_all(folder.join("a/b")).unwrap();
+    fs::rename(folder.join("synced"), folder.join("a/b/c")).unwrap();
+    store.make_durable("a/b").unwrap();
+    disk.power_cut();
+    assert_eq!(contents(&store, "a/b/c").unwrap(), b"1");
+}
+
+#[test]
+fn an_upload_that_met_a_full_disk_cannot_be_finished_once_there_is_room() {
+    if !can_mount() {
+        return;
+    }
+    let (disk, bytes) = (Disk::new(Filesystem::Ext4, 16), noise(1 << 20));
+    let store = store_in(&disk.path().join("store"));
+    store.put_if_absent("ballast", &noise(3 << 20)).unwrap();
+    let mut upload = start(&store, "a", b"");
+    let error = (0..16).find_map(|_| upload.append(&bytes).err()).unwrap();
+    assert!(error.is_out_of_space(), "{error}");
+    store.delete("ballast").unwrap();
+    upload.finish().unwrap_err();
+    assert!(store.list("").unwrap().is_empty());
+}
