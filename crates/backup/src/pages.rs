@@ -113,3 +113,133 @@ impl PageChecker<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use pgformat::Timeline;
+
+    use super::*;
+
+    const PAGE: usize = 8192;
+    const WAL_POSITION: u64 = 1 << 40;
+    const CONTROL: ControlFile = ControlFile {
+        system_identifier: 1,
+        catalog_version: 1,
+        checkpoint_redo: Lsn(0),
+        timeline: Timeline(1),
+        block_size: PAGE as u32,
+        segment_blocks: 1000,
+        wal_block_size: 8192,
+        wal_segment_size: 16 << 20,
+        data_checksums: true,
+    };
+
+    fn valid_page(block: u32, lsn: u64) -> Vec<u8> {
+        let halves = [(lsn >> 32) as u32, lsn as u32].map(u32::to_ne_bytes).concat();
+        let fields = [0, 0, 24, 4000, 8192, 8192 | 4].map(u16::to_ne_bytes).concat();
+        let mut bytes = [halves, fields].concat();
+        bytes.resize(PAGE, 0x5A);
+        let checksum = page::checksum(&bytes, block);
+        bytes[8..10].copy_from_slice(&checksum.to_ne_bytes());
+        bytes
+    }
+
+    fn torn_page(block: u32) -> Vec<u8> {
+        let mut bytes = valid_page(block, 1);
+        bytes[PAGE / 2..].fill(0x11);
+        bytes
+    }
+
+    fn check(
+        control: &ControlFile,
+        (name, offset): (&str, usize),
+        bytes: &mut [u8],
+        reread: impl FnMut(&mut [u8], u64) -> io::Result<()>,
+    ) -> io::Result<Vec<(u32, Problem)>> {
+        let file = RelationFile::parse(format!("base/5/{name}").as_bytes()).unwrap();
+        let checker = PageChecker { control, wal_position: &AtomicU64::new(WAL_POSITION) };
+        let suspects = checker.check(file, offset as u64, bytes, reread)?;
+        Ok(suspects.iter().map(|suspect| (suspect.block, suspect.problem)).collect())
+    }
+
+    fn check_unchanging(control: &ControlFile, mut bytes: Vec<u8>) -> Vec<(u32, Problem)> {
+        check(control, ("9", 0), &mut bytes, |_, _| Ok(())).unwrap()
+    }
+
+    #[test]
+    fn good_pages_are_numbered_from_the_start_of_the_fork_and_read_once() {
+        let mut bytes = [valid_page(2003, 1), vec![0; PAGE], valid_page(2005, 1)].concat();
+        let suspects = check(&CONTROL, ("9.2", 3 * PAGE), &mut bytes, |_, _| unreachable!());
+        assert_eq!(suspects.unwrap(), []);
+    }
+
+    #[test]
+    fn a_torn_page_is_replaced_by_its_first_good_read_and_a_bad_one_stays_suspect() {
+        let mut bytes = [valid_page(1003, 1), torn_page(1004), torn_page(1005)].concat();
+        let mut reads = Vec::new();
+        let suspects = check(&CONTROL, ("9.1", 3 * PAGE), &mut bytes, |page, offset| {
+            reads.push(offset as usize / PAGE);
+            if reads == [4, 5, 4] {
+                page.copy_from_slice(&valid_page(1004, 2));
+            }
+            Ok(())
+        });
+        let suspects = suspects.unwrap();
+        assert!(matches!(suspects[..], [(1005, Problem::Page(page::Fault::Checksum { .. }))]));
+        assert_eq!(reads, [4, 5, 4, 5, 5, 5]);
+        assert!(bytes == [valid_page(1003, 1), valid_page(1004, 2), torn_page(1005)].concat());
+    }
+
+    #[test]
+    fn a_map_page_is_read_more_often_than_others() {
+        for (name, suspects) in [("9", 1), ("9_vm", 0), ("9_fsm", 0)] {
+            let mut reads = 0;
+            let found = check(&CONTROL, (name, 0), &mut torn_page(0), |page, _| {
+                reads += 1;
+                if reads > REREAD_DELAYS_MS.len() {
+                    page.copy_from_slice(&valid_page(0, 1));
+                }
+                Ok(())
+            });
+            assert_eq!(found.unwrap().len(), suspects, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_failed_reread_is_an_error() {
+        let refuse = |_: &mut [u8], _| Err(io::Error::other("bad sector"));
+        check(&CONTROL, ("9", 0), &mut torn_page(0), refuse).unwrap_err();
+    }
+
+    #[test]
+    fn a_recent_lsn_excuses_nothing() {
+        let mut bytes = valid_page(0, WAL_POSITION + 1);
+        bytes[PAGE - 1] ^= 1;
+        assert!(matches!(check_unchanging(&CONTROL, bytes)[..], [(0, Problem::Page(_))]));
+    }
+
+    #[test]
+    fn an_lsn_far_beyond_the_wal_is_suspect_even_under_a_right_checksum() {
+        let limit = WAL_POSITION + PLAUSIBLE_LSN_LEAD;
+        let bytes = [valid_page(0, limit), valid_page(1, limit + 1), valid_page(2, u64::MAX)];
+        assert_eq!(
+            check_unchanging(&CONTROL, bytes.concat()),
+            [(1, Problem::FutureLsn(Lsn(limit + 1))), (2, Problem::FutureLsn(Lsn(u64::MAX)))]
+        );
+    }
+
+    #[test]
+    fn headers_are_checked_in_a_cluster_without_checksums() {
+        let control = ControlFile { data_checksums: false, ..CONTROL };
+        let suspects = check_unchanging(&control, [torn_page(0), vec![0xEE; PAGE]].concat());
+        assert_eq!(suspects, [(1, Problem::Page(page::Fault::Header))]);
+    }
+
+    #[test]
+    fn part_of_a_page_is_suspect_unless_it_is_zeros() {
+        let ending_in =
+            |tail: &[u8]| check_unchanging(&CONTROL, [&valid_page(0, 1), tail].concat());
+        assert_eq!(ending_in(&[0; 4096]), []);
+        assert_eq!(ending_in(&valid_page(1, 1)[..4096]), [(1, Problem::CutShort)]);
+    }
+}
