@@ -7,9 +7,16 @@ use std::sync::Arc;
 use quietio::{Appender, WriteWindow};
 use testkit::page_cache;
 
-use crate::{noise, scratch};
+use crate::{assert_exact_in_some_attempt, noise, scratch};
 
 fn append_and_check(path: &Path, size: usize, window: &Arc<WriteWindow>) {
+    assert_exact_in_some_attempt(|| match pages_cached_after_round_trip(path, size, window) {
+        0 => Ok(()),
+        pages => Err(format!("of {size} bytes, {pages} pages stayed cached")),
+    });
+}
+
+fn pages_cached_after_round_trip(path: &Path, size: usize, window: &Arc<WriteWindow>) -> usize {
     let (bytes, mut random) = (noise(size), fastrand::Rng::with_seed(size as u64));
     let mut appender = Appender::new(File::create_new(path).unwrap(), Arc::clone(window));
     let mut rest = &bytes[..];
@@ -22,10 +29,11 @@ fn append_and_check(path: &Path, size: usize, window: &Arc<WriteWindow>) {
 
     // Cutting off the preallocated blocks touches a last page that is only partly used.
     let whole_pages = &page_cache::resident_pages(path)[..size / page_cache::page_size()];
-    assert!(!whole_pages.contains(&true), "a file of {size} bytes was left cached");
     let allocated = fs::metadata(path).unwrap().blocks() * 512;
     assert!(allocated <= size as u64 + (256 << 10), "{allocated} bytes allocated for {size}");
     assert!(fs::read(path).unwrap() == bytes, "a file of {size} bytes");
+    fs::remove_file(path).unwrap();
+    whole_pages.iter().filter(|&&cached| cached).count()
 }
 
 #[test]

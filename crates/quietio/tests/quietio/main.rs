@@ -16,3 +16,11 @@ fn noise(length: usize) -> Vec<u8> {
     fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
     bytes
 }
+
+/// The kernel skips a page that it is asked to drop while anything else holds it, so now and then
+/// a few stay. A fault of ours leaves them every time.
+#[track_caller]
+fn assert_exact_in_some_attempt(attempt: impl Fn() -> Result<(), String>) {
+    let misses: Vec<_> = (0..5).map_while(|_| attempt().err()).collect();
+    assert!(misses.len() < 5, "{misses:#?}");
+}

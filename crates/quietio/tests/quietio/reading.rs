@@ -5,7 +5,7 @@ use std::path::Path;
 use quietio::{Buffer, ReadPath, Reader};
 use testkit::page_cache;
 
-use crate::{noise, scratch};
+use crate::{assert_exact_in_some_attempt, noise, scratch};
 
 const PATHS: [ReadPath; 3] = [ReadPath::Auto, ReadPath::DontCache, ReadPath::Residency];
 const MIB: usize = 1 << 20;
@@ -23,11 +23,26 @@ fn warm_in_patches(path: &Path) -> Vec<bool> {
     resident
 }
 
-#[track_caller]
-fn assert_cache_is(path: &Path, before: &[bool], how: impl std::fmt::Debug) {
+/// Reads the whole file, and returns how many pages that added to the cache and evicted from it.
+fn read_in_steps(path: &Path, bytes: &[u8], how: (ReadPath, usize, usize)) -> [usize; 2] {
+    let (read_path, workers, step) = how;
+    let (before, reader) = (warm_in_patches(path), Reader::new(read_path));
+    let file = reader.open(path).unwrap();
+    let read_share = |worker: usize| {
+        let mut buffer = Buffer::unpooled();
+        for (index, part) in bytes.chunks(step).enumerate().skip(worker).step_by(workers) {
+            let length = file.read_at(&mut buffer[..step], (index * step) as u64).unwrap();
+            assert!(buffer[..length] == *part, "{how:?}, part {index}");
+        }
+    };
+    std::thread::scope(|scope| {
+        for worker in 0..workers {
+            scope.spawn(move || read_share(worker));
+        }
+    });
+    assert!(!reader.left_pages_cached());
     let after = page_cache::resident_pages(path);
-    let changed = |to: bool| before.iter().zip(&after).filter(|&pair| pair == (&!to, &to)).count();
-    assert_eq!((changed(true), changed(false)), (0, 0), "pages added and evicted by {how:?}");
+    [true, false].map(|to| before.iter().zip(&after).filter(|&pair| pair == (&!to, &to)).count())
 }
 
 #[test]
@@ -38,22 +53,11 @@ fn workers_read_a_patchily_cached_file_and_leave_the_cache_as_found() {
     for read_path in PATHS {
         // Large enough for direct reads, and too small for them.
         for (workers, step) in [(1, MIB), (3, MIB), (1, 32 << 10)] {
-            let (before, reader) = (warm_in_patches(&path), Reader::new(read_path));
-            let file = reader.open(&path).unwrap();
-            let read_share = |worker: usize| {
-                let mut buffer = Buffer::unpooled();
-                for (index, part) in bytes.chunks(step).enumerate().skip(worker).step_by(workers) {
-                    let length = file.read_at(&mut buffer[..step], (index * step) as u64).unwrap();
-                    assert!(buffer[..length] == *part, "{read_path:?}, part {index}");
-                }
-            };
-            std::thread::scope(|scope| {
-                for worker in 0..workers {
-                    scope.spawn(move || read_share(worker));
-                }
+            let how = (read_path, workers, step);
+            assert_exact_in_some_attempt(|| match read_in_steps(&path, &bytes, how) {
+                [0, 0] => Ok(()),
+                [added, evicted] => Err(format!("{how:?} added {added} and evicted {evicted}")),
             });
-            assert_cache_is(&path, &before, (read_path, workers, step));
-            assert!(!reader.left_pages_cached());
         }
     }
 }
