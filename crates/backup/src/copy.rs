@@ -154,7 +154,7 @@ impl<'a> Copier<'a> {
                     .map_err(cluster::Error::file("read", &self.location(&source)))?,
                 None => Vec::new(),
             };
-            let read: Vec<_> = repo::slot_digests(slots).collect();
+            let read = repo::slot_digests(slots);
             let reused = match self.leftovers.zip(worker.leftover_frames.as_mut()) {
                 Some((leftovers, frames)) => {
                     leftovers.find(frames, &source.path, piece.first_slot(), &read)?

@@ -10,6 +10,7 @@ use cluster::{
     Configuration, DataDirectory, Inventory, Locations, Replication, Server, Session, Stopped,
 };
 use nix::unistd::{Uid, User};
+use pacing::Governor;
 use pgformat::control::{self, ControlFile};
 use pgformat::label::{self, BackupLabel};
 use pgformat::manifest::WalRange;
@@ -38,6 +39,7 @@ pub fn run(
     repository: &Repository,
     crew: &Crew,
     reader: &Reader,
+    governor: &Governor,
     observer: &dyn Observer,
 ) -> Result<Outcome> {
     // Everything that can refuse does so before the repository is touched or a checkpoint is asked for.
@@ -58,6 +60,7 @@ pub fn run(
     let (_, control) = directory.control_file(session.server.major)?;
     let cluster = ClusterIdentity::new(session.server.major, &control);
     let generation = repository.admit(&cluster)?;
+    session.server.be_watched_by(governor, observer)?;
 
     let draft = Draft::begin(repository, options.pack_bytes)?;
     let job = Job {

@@ -5,6 +5,7 @@ mod configuration;
 mod directory;
 mod error;
 mod inventory;
+mod pulse;
 mod server;
 mod session;
 

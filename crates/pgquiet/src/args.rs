@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use pacing::remote::Ceiling;
 use repo::{BackupId, Compression};
 
 use crate::units;
@@ -15,6 +16,8 @@ const AFTER_HELP: &str = "\
 A setting comes from its flag, else from a variable (--max-rate is PGQUIET_MAX_RATE), else from pgquiet.toml.
 
 Exit status: 0 done and durable, 1 failed or refused, 2 wrong usage, 3 damage found.";
+
+const WATCHED: &str = "A running server to yield to (optional; as in psql)";
 
 /// PostgreSQL backup and recovery that a busy database does not feel.
 #[derive(Parser)]
@@ -40,6 +43,8 @@ pub enum Command {
     List(Common),
     /// Read back every stored byte and check it against its digest
     Verify(Verify),
+    /// Show or change the pacing of a command that is running
+    Pace(Repace),
 }
 
 #[derive(Args)]
@@ -77,7 +82,7 @@ pub struct Backup {
     /// Start a new pack after this much; a killed backup loses only its last pack [default: 128MB]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub pack_size: Option<u64>,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Connection (as in psql)")]
     pub connection: Connection,
     #[command(flatten)]
     pub pacing: Pacing,
@@ -111,6 +116,8 @@ pub struct Restore {
     /// Make every check and show what would be restored, but write nothing
     #[arg(long)]
     pub dry_run: bool,
+    #[command(flatten, next_help_heading = WATCHED)]
+    pub watched: Connection,
     #[command(flatten)]
     pub pacing: Pacing,
 }
@@ -122,12 +129,32 @@ pub struct Verify {
     /// Only this backup [default: all]
     #[arg(long, value_name = "ID")]
     pub backup: Option<BackupId>,
+    #[command(flatten, next_help_heading = WATCHED)]
+    pub watched: Connection,
     #[command(flatten)]
     pub pacing: Pacing,
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Connection (as in psql)")]
+pub struct Repace {
+    /// The command's process id [default: the only one that is running]
+    #[arg(long)]
+    pub pid: Option<u32>,
+    /// The delay that it may add to the database's statements
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    pub latency_budget: Option<Duration>,
+    /// Its new ceiling, or none
+    #[arg(long, value_name = "RATE", value_parser = ceiling)]
+    pub max_rate: Option<Ceiling>,
+    /// Its new floor
+    #[arg(long, value_name = "RATE", value_parser = units::rate)]
+    pub min_rate: Option<u64>,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
 pub struct Connection {
     /// Database name, connection string or URI
     #[arg(long, short)]
@@ -153,11 +180,14 @@ pub struct Pacing {
     #[arg(long, value_enum, default_value = "auto")]
     pub pace: Pace,
     /// The delay that this command may add to the database's statements
-    #[arg(long, value_name = "DURATION", value_parser = units::duration, default_value = "2ms")]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration, default_value = "1ms")]
     pub latency_budget: Duration,
     /// Never go faster than this, such as 100MB (a second)
-    #[arg(long, value_name = "RATE", value_parser = units::rate)]
-    pub max_rate: Option<u64>,
+    #[arg(long, value_name = "RATE", value_parser = ceiling, default_value = "none")]
+    pub max_rate: Ceiling,
+    /// Never yield below this, so that the command ends however busy the host is
+    #[arg(long, value_name = "RATE", value_parser = units::rate, default_value = "20MB")]
+    pub min_rate: u64,
     /// How reads keep out of the page cache
     #[arg(long, value_enum, default_value = "auto")]
     pub read_path: ReadPath,
@@ -196,6 +226,10 @@ pub enum ReadPath {
 }
 
 impl Connection {
+    pub fn is_given(&self) -> bool {
+        [&self.dbname, &self.host, &self.port, &self.username].iter().any(|value| value.is_some())
+    }
+
     pub fn target(&self) -> cluster::Target {
         // A connection string comes last, so that it wins over the other flags as it does in psql.
         let given = [
@@ -229,6 +263,11 @@ fn repository_folder(text: OsString) -> Result<PathBuf, &'static str> {
             .join(OsStr::from_bytes(rest))),
         _ => Ok(text.into()),
     }
+}
+
+fn ceiling(text: &str) -> Result<Ceiling, &'static str> {
+    let is_none = text.trim().eq_ignore_ascii_case("none");
+    Ok(Ceiling { bytes_per_second: (!is_none).then(|| units::rate(text)).transpose()? })
 }
 
 fn label(text: &str) -> Result<String, &'static str> {

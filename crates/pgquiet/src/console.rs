@@ -99,6 +99,12 @@ impl Observer for Console {
         }
     }
 
+    fn holding_back(&self, reason: Option<&str>) {
+        self.bar.set_message(
+            reason.map_or(String::new(), |reason| format!("(holding back: {reason})")),
+        );
+    }
+
     fn note(&self, text: &str) {
         self.line(format_args!("note: {text}"));
     }

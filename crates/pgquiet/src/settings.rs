@@ -21,7 +21,7 @@ const FILE_NAME: &str = "pgquiet.toml";
 type Settings = BTreeMap<String, Vec<String>>;
 
 pub fn parse() -> Result<Command, clap::Error> {
-    let parser = Arguments::command().mut_subcommands(|command| command.mut_args(accept_variable));
+    let parser = with_settable_flags(Arguments::command(), accept_variable);
     let settings = match file_to_read() {
         Some(path) => read(&path, &parser).map_err(|problem| {
             clap::Error::raw(ErrorKind::InvalidValue, format!("in {path:?}: {problem}\n"))
@@ -36,8 +36,19 @@ pub fn parse() -> Result<Command, clap::Error> {
         }
         None => flag,
     };
-    let matches = parser.mut_subcommands(|command| command.mut_args(apply)).try_get_matches()?;
+    let matches = with_settable_flags(parser, apply).try_get_matches()?;
     Ok(Arguments::from_arg_matches(&matches)?.command)
+}
+
+/// `pace` changes only what its flags name. A setting would undo earlier changes.
+fn is_settable(command: &clap::Command) -> bool {
+    command.get_name() != "pace"
+}
+
+fn with_settable_flags(parser: clap::Command, change: impl Fn(Arg) -> Arg) -> clap::Command {
+    parser.mut_subcommands(
+        |command| if is_settable(&command) { command.mut_args(&change) } else { command },
+    )
 }
 
 /// An empty variable counts as unset.
@@ -101,6 +112,7 @@ fn read(path: &Path, parser: &clap::Command) -> Result<Settings, String> {
     })?;
     let flags: BTreeMap<_, _> = parser
         .get_subcommands()
+        .filter(|command| is_settable(command))
         .flat_map(clap::Command::get_arguments)
         .filter_map(|flag| Some((flag.get_long()?, flag)))
         .collect();

@@ -10,8 +10,7 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::interrupt::SetOnDrop;
-use crate::pacer::Admission;
-use crate::{BufferPool, Interrupted, Pacer, Topology};
+use crate::{BufferPool, Interrupted, Pacer, Topology, priority};
 
 pub const MAX_JOBS: usize = 256;
 
@@ -34,9 +33,9 @@ pub struct Crew {
     pub pacer: Arc<Pacer>,
 }
 
-struct Assignment<'pacer, Task, Outcome> {
+struct Assignment<Task, Outcome> {
     task: Task,
-    admission: Admission<'pacer>,
+    low_priority: bool,
     reply: Sender<Outcome>,
 }
 
@@ -61,63 +60,48 @@ impl Crew {
         let placement = self.topology.place(self.jobs);
         let abandoned = AtomicBool::new(false);
 
-        let serve = |node: usize, queue: Receiver<Assignment<'_, Task, Result<Output, Error>>>| {
+        let serve = |node: usize, queue: Receiver<Assignment<Task, Result<Output, Error>>>| {
             self.topology.pin_this_thread(node);
             let mut state = None;
-            for Assignment { task, admission, reply } in queue {
+            for Assignment { task, low_priority, reply } in queue {
                 if !abandoned.load(Ordering::Relaxed) {
+                    priority::lower_computing_of_this_thread(low_priority);
                     let state = state.get_or_insert_with(|| equip(pools[node].clone()));
                     let _ = reply.send(work(state, task));
                 }
-                drop(admission);
             }
         };
 
         std::thread::scope(|scope| {
-            // A thread cannot take back a priority that it gave up, so each priority has its own.
-            let [normal, low] = [false, true].map(|low_priority| {
-                let (sender, queue) = unbounded();
-                for &node in &placement {
-                    let queue = queue.clone();
-                    scope.spawn(move || {
-                        if low_priority {
-                            run_only_when_idle();
-                        }
-                        serve(node, queue);
-                    });
-                }
-                sender
-            });
+            let (assign, queue) = unbounded();
+            for &node in &placement {
+                let queue = queue.clone();
+                scope.spawn(move || serve(node, queue));
+            }
+            drop(queue);
             let (in_order, replies) = bounded(in_flight);
             let abandoned = &abandoned;
             scope.spawn(move || {
-                for task in tasks {
+                let start = |(task, bytes)| {
+                    let admission = self.pacer.admit(bytes, abandoned)?;
                     let (reply, outcome) = bounded(1);
-                    if in_order.send(outcome).is_err() {
+                    let low_priority = admission.low_priority;
+                    let _ = assign.send(Assignment { task, low_priority, reply });
+                    Ok((outcome, admission))
+                };
+                for started in tasks.map(|task| task.and_then(start)) {
+                    let failed = started.is_err();
+                    if in_order.send(started).is_err() || failed {
                         return;
-                    }
-                    match task
-                        .and_then(|(task, bytes)| Ok((task, self.pacer.admit(bytes, abandoned)?)))
-                    {
-                        Ok((task, admission)) => {
-                            let queue = if admission.low_priority { &low } else { &normal };
-                            let _ = queue.send(Assignment { task, admission, reply });
-                        }
-                        Err(error) => return drop(reply.send(Err(error))),
                     }
                 }
             });
             let _stop_the_others = SetOnDrop(abandoned);
-            // A reply goes missing only when its thread panicked, and the scope passes that on.
-            replies
-                .into_iter()
-                .try_for_each(|outcome| consume(outcome.recv().map_err(|_| Interrupted)??))
+            replies.into_iter().try_for_each(|started| {
+                let (outcome, _admission) = started?;
+                // A reply goes missing only when its thread panicked, and the scope passes that on.
+                consume(outcome.recv().map_err(|_| Interrupted)??)
+            })
         })
     }
-}
-
-/// Any other thread that wakes up then takes the CPU from this one at once.
-fn run_only_when_idle() {
-    // SAFETY: sched_param is plain integers, for which zero is valid, and it outlives the call.
-    unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) };
 }

@@ -14,8 +14,8 @@ const BURST: Duration = Duration::from_millis(5);
 pub struct Limits {
     /// Zero admits nothing.
     pub bytes_per_second: Option<u64>,
-    /// Tasks that workers may have in hand at once.
-    pub running_tasks: usize,
+    /// Tasks that have been admitted and whose results are not yet consumed.
+    pub tasks_in_flight: usize,
     pub window_bytes: u64,
     pub flush_device: bool,
     pub low_priority: bool,
@@ -24,11 +24,21 @@ pub struct Limits {
 impl Limits {
     pub const UNPACED: Limits = Limits {
         bytes_per_second: None,
-        running_tasks: usize::MAX,
+        tasks_in_flight: usize::MAX,
         window_bytes: 8 << 20,
         flush_device: false,
         low_priority: false,
     };
+}
+
+/// What has passed the pacer since it was last asked.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Meter {
+    pub moved_bytes: u64,
+    /// How long a task that was ready waited for the rate.
+    pub held: Duration,
+    /// Whether there was work to pace.
+    pub working: bool,
 }
 
 pub struct Pacer {
@@ -43,7 +53,8 @@ struct State {
     /// Bytes admitted that the rate has not yet paid for. Negative while there is some to spare.
     debt_bytes: f64,
     settled_at: Instant,
-    running_tasks: usize,
+    tasks_in_flight: usize,
+    meter: Meter,
 }
 
 impl State {
@@ -55,14 +66,14 @@ impl State {
         });
     }
 
-    /// How long to wait before asking again, or nothing if a task may start.
+    /// How long to wait before asking again, or nothing if the rate lets a task start.
     fn delay(&self) -> Option<Duration> {
         match self.limits.bytes_per_second {
             Some(0) => Some(POLL),
             Some(rate) if self.debt_bytes > 0.0 => {
                 Some(Duration::from_secs_f64(self.debt_bytes / rate as f64))
             }
-            _ => (self.running_tasks >= self.limits.running_tasks).then_some(POLL),
+            _ => None,
         }
     }
 }
@@ -70,19 +81,28 @@ impl State {
 /// Leave for one task to run. Dropping it tells the pacer that the task is done.
 pub(crate) struct Admission<'pacer> {
     pacer: &'pacer Pacer,
+    bytes: u64,
     pub low_priority: bool,
 }
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
-        self.pacer.lock().running_tasks -= 1;
+        let mut state = self.pacer.lock();
+        state.tasks_in_flight -= 1;
+        state.meter.moved_bytes += self.bytes;
         self.pacer.changed.notify_all();
     }
 }
 
 impl Pacer {
     pub fn new(limits: Limits, interrupt: Interrupt) -> Self {
-        let state = State { limits, debt_bytes: 0.0, settled_at: Instant::now(), running_tasks: 0 };
+        let state = State {
+            limits,
+            debt_bytes: 0.0,
+            settled_at: Instant::now(),
+            tasks_in_flight: 0,
+            meter: Meter::default(),
+        };
         let window = Arc::new(WriteWindow::new(limits.window_bytes));
         let pacer = Pacer { interrupt, window, state: Mutex::new(state), changed: Condvar::new() };
         pacer.set_limits(limits);
@@ -105,6 +125,12 @@ impl Pacer {
         self.changed.notify_all();
     }
 
+    pub fn read_meter(&self) -> Meter {
+        let mut state = self.lock();
+        let working = state.tasks_in_flight > 0;
+        std::mem::replace(&mut state.meter, Meter { working, ..Meter::default() })
+    }
+
     /// Waits until a task of `bytes` may start, or the job is interrupted or `abandoned`.
     pub(crate) fn admit(
         &self,
@@ -118,12 +144,19 @@ impl Pacer {
                 return Err(Interrupted);
             }
             state.settle();
-            let Some(delay) = state.delay() else { break };
-            state = self.changed.wait_timeout(state, delay.min(POLL)).expect("no holder panics").0;
+            state.meter.working = true;
+            let delay = state.delay();
+            if delay.is_none() && state.tasks_in_flight < state.limits.tasks_in_flight {
+                break;
+            }
+            let timeout = delay.unwrap_or(POLL).min(POLL);
+            let began = Instant::now();
+            state = self.changed.wait_timeout(state, timeout).expect("no holder panics").0;
+            state.meter.held += delay.map_or(Duration::ZERO, |_| began.elapsed());
         }
         state.debt_bytes += bytes as f64;
-        state.running_tasks += 1;
-        Ok(Admission { pacer: self, low_priority: state.limits.low_priority })
+        state.tasks_in_flight += 1;
+        Ok(Admission { pacer: self, bytes, low_priority: state.limits.low_priority })
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

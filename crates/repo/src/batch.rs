@@ -46,7 +46,8 @@ pub fn pieces_of_file<T: Clone + Send + 'static, E: Send + 'static>(
     }
 }
 
-/// Yields batches with their sizes in bytes, as a crew takes them.
+/// Yields batches with their cost in bytes, as a crew takes them. Even an empty file costs a slot,
+/// so that a run of them is paced too.
 pub struct Batches<I: Iterator>(Peekable<I>);
 
 impl<I: Iterator> Batches<I> {
@@ -66,7 +67,7 @@ impl<T, E, I: Iterator<Item = Result<(T, Piece), E>>> Iterator for Batches<I> {
             }) {
                 Some(Ok((file, piece))) => {
                     slots += piece.slots();
-                    bytes += piece.length as u64;
+                    bytes += piece.length.max(SLOT_BYTES) as u64;
                     batch.push((file, piece));
                 }
                 Some(Err(error)) => return Some(Err(error)),

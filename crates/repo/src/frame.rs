@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-use quietio::Buffer;
+use quietio::{Buffer, at_low_priority};
 use serde::{Deserialize, Serialize};
 
 use crate::RawPath;
@@ -27,8 +27,10 @@ impl Digest {
     }
 }
 
-pub fn slot_digests(slots: &[u8]) -> impl Iterator<Item = Digest> {
-    slots.chunks(SLOT_BYTES).map(Digest::of)
+pub fn slot_digests(slots: &[u8]) -> Vec<Digest> {
+    let digests = || slots.chunks(SLOT_BYTES).map(Digest::of).collect();
+    // Handing a few slots to another thread would cost more than hashing them.
+    if slots.len() < FRAME_BYTES / 4 { digests() } else { at_low_priority(digests) }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -140,16 +142,15 @@ impl Encoder {
         let (slots, output) = (&slots[..length], &mut output[..length - 1]);
         let compressed = match self {
             Encoder::None => None,
-            Encoder::Lz4 { scratch } => {
-                lz4_flex::block::compress_into(slots, scratch).ok().and_then(|size| {
-                    output.get_mut(..size)?.copy_from_slice(&scratch[..size]);
-                    Some((size, Encoding::Lz4(Digest::of(&output[..size]))))
-                })
-            }
-            Encoder::Zstd(zstd) => zstd
-                .compress_to_buffer(slots, output)
-                .ok()
-                .map(|size| (size, Encoding::Zstd(Digest::of(&output[..size])))),
+            Encoder::Lz4 { scratch } => at_low_priority(|| {
+                let size = lz4_flex::block::compress_into(slots, scratch).ok()?;
+                output.get_mut(..size)?.copy_from_slice(&scratch[..size]);
+                Some((size, Encoding::Lz4(Digest::of(&output[..size]))))
+            }),
+            Encoder::Zstd(zstd) => at_low_priority(|| {
+                let size = zstd.compress_to_buffer(slots, output).ok()?;
+                Some((size, Encoding::Zstd(Digest::of(&output[..size]))))
+            }),
         };
         let (stored, encoding) = compressed
             .map_or((0..length, Encoding::Raw), |(size, encoding)| {
@@ -163,7 +164,7 @@ impl Encoder {
         let padded = &mut buffer[..bytes.len().next_multiple_of(SLOT_BYTES)];
         padded[..bytes.len()].copy_from_slice(bytes);
         padded[bytes.len()..].fill(0);
-        let digests = slot_digests(padded).collect();
+        let digests = slot_digests(padded);
         self.encode(buffer, digests, Vec::new())
     }
 }

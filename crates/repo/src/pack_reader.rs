@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use quietio::{Buffer, BufferPool};
+use quietio::{Buffer, BufferPool, at_low_priority};
 use store::{Object, Store};
 
 use crate::frame::Encoding;
@@ -93,7 +93,7 @@ impl<'repository> FrameReader<'repository> {
             &self.decoded[..]
         };
         let bytes = &content[slots.start * SLOT_BYTES..slots.end * SLOT_BYTES];
-        if !slot_digests(bytes).eq(digests.iter().copied()) {
+        if slot_digests(bytes) != digests {
             return Err(damaged_frame(id, "does not match its digests"));
         }
         Ok(bytes)
@@ -130,8 +130,12 @@ impl<'repository> FrameReader<'repository> {
             (&self.stored[stored.clone()], &mut self.decoded[..info.digests.len() * SLOT_BYTES]);
         let length = match info.encoding {
             Encoding::Raw => Some(input.len()),
-            Encoding::Lz4(_) => lz4_flex::block::decompress_into(input, output).ok(),
-            Encoding::Zstd(_) => self.zstd.decompress_to_buffer(input, output).ok(),
+            Encoding::Lz4(_) => {
+                at_low_priority(|| lz4_flex::block::decompress_into(input, output).ok())
+            }
+            Encoding::Zstd(_) => {
+                at_low_priority(|| self.zstd.decompress_to_buffer(input, output).ok())
+            }
         };
         if length != Some(output.len()) {
             return Err(damaged_frame(id, "cannot be decoded"));

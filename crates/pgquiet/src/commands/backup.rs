@@ -4,7 +4,7 @@ use quietio::Interrupt;
 use serde_json::json;
 
 use super::bulk::Bulk;
-use super::describe;
+use super::{describe, pace};
 use crate::Exit;
 use crate::args::{self, Checkpoint, Source};
 use crate::console::Console;
@@ -30,25 +30,32 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
         full: args.full,
     };
     let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
-    let outcome = backup::run(&options, &bulk.repository, &bulk.crew, &bulk.reader, console)?;
-    bulk.warn_if_cache_was_used(console);
+    let (outcome, paced) = bulk.run(console, |governor| {
+        backup::run(&options, &bulk.repository, &bulk.crew, &bulk.reader, governor, console)
+    })?;
 
     let seconds = began.elapsed().as_secs_f64();
     if args.common.json {
         let details = json!({
             "source": source,
             "seconds": seconds,
+            "pacing": paced,
             "pages_checked": outcome.pages_checked,
             "pages_replaced_by_wal": outcome.pages_replaced_by_wal,
         });
         console.json(&describe::merged(describe::backup_json(&outcome.root), details))?;
     } else {
-        console.result(summary(&outcome, source, seconds).join("\n"))?;
+        console.result(summary(&outcome, source, seconds, &paced).join("\n"))?;
     }
     Ok(Exit::unless_damaged(outcome.root.corrupt_pages() > 0))
 }
 
-fn summary(outcome: &backup::Outcome, source: &str, seconds: f64) -> Vec<String> {
+fn summary(
+    outcome: &backup::Outcome,
+    source: &str,
+    seconds: f64,
+    paced: &pacing::Report,
+) -> Vec<String> {
     let (root, sizes) = (&outcome.root, outcome.root.sizes);
     let (first, last) = root.wal_ends();
     let checks = if root.source.data_checksums {
@@ -79,6 +86,7 @@ fn summary(outcome: &backup::Outcome, source: &str, seconds: f64) -> Vec<String>
             count(outcome.pages_replaced_by_wal, "page")
         ));
     }
+    lines.extend(pace::summary(paced, 9));
     if root.corrupt_pages() > 0 {
         lines.push(format!(
             "The cluster has {}. The backup holds it as it is, and is marked:",

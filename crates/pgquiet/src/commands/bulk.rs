@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
+use pacing::{Governor, LocalServers, Report, Settings};
 use quietio::{Crew, Interrupt, Limits, Observer, Pacer, Reader};
 use repo::Repository;
 
-use crate::args::{Common, Pacing, ReadPath};
+use crate::args::{Common, Connection, Pace, Pacing, ReadPath};
 
 pub struct Bulk {
     pub repository: Repository,
     pub reader: Reader,
     pub crew: Crew,
+    settings: Settings,
 }
 
 impl Bulk {
@@ -20,20 +22,55 @@ impl Bulk {
             ReadPath::Dontcache => quietio::ReadPath::DontCache,
             ReadPath::Residency => quietio::ReadPath::Residency,
         });
-        let pacer = Pacer::new(
-            Limits { bytes_per_second: pacing.max_rate, ..Limits::UNPACED },
-            interrupt.clone(),
-        );
+        let pacer = Pacer::new(Limits::UNPACED, interrupt.clone());
         let crew =
             Crew::new(pacing.jobs.map_or_else(quietio::default_jobs, usize::from), Arc::new(pacer));
         Bulk {
             repository: Repository::in_folder(common.repo.clone(), reader.clone()),
             reader,
             crew,
+            settings: Settings {
+                automatic: pacing.pace == Pace::Auto,
+                latency_budget: pacing.latency_budget,
+                max_rate: pacing.max_rate.bytes_per_second,
+                min_rate: pacing.min_rate,
+            },
         }
     }
 
-    pub fn warn_if_cache_was_used(&self, observer: &dyn Observer) {
+    /// For a job that gives the governor its own server to watch.
+    pub fn run<T, E>(
+        &self,
+        observer: &dyn Observer,
+        job: impl FnOnce(&Governor) -> Result<T, E>,
+    ) -> Result<(T, Report), E> {
+        let (outcome, report) = Governor::run(self.settings, &self.crew.pacer, observer, job);
+        self.warn_if_cache_was_used(observer);
+        Ok((outcome?, report))
+    }
+
+    /// For a job that needs no server, and must work while the one to yield to is down.
+    pub fn run_beside<T, E>(
+        &self,
+        watched: &Connection,
+        observer: &dyn Observer,
+        job: impl FnOnce() -> Result<T, E>,
+    ) -> Result<(T, Report), E> {
+        self.run(observer, |governor| {
+            let watch_server = || {
+                let target = watched.target().with(c"connect_timeout", "2");
+                cluster::Server::connect(&target, self.crew.pacer.interrupt())
+                    .and_then(|mut server| server.be_watched_by(governor, observer))
+                    .inspect_err(|_| observer.note("the server to yield to cannot be reached"))
+            };
+            if governor.is_automatic() && !(watched.is_given() && watch_server().is_ok()) {
+                governor.watch(LocalServers::default());
+            }
+            job()
+        })
+    }
+
+    fn warn_if_cache_was_used(&self, observer: &dyn Observer) {
         if self.reader.left_pages_cached() {
             observer.warn(
                 "pages that were read may have stayed in the page cache: this filesystem lacks RWF_DONTCACHE, and only \

@@ -4,5 +4,6 @@ pub mod backup;
 mod bulk;
 mod describe;
 pub mod list;
+pub mod pace;
 pub mod restore;
 pub mod verify;

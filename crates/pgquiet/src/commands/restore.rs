@@ -5,7 +5,7 @@ use restore::{Plan, Recovery};
 use serde_json::json;
 
 use super::bulk::Bulk;
-use super::describe;
+use super::{describe, pace};
 use crate::Exit;
 use crate::args::{self, Target};
 use crate::console::Console;
@@ -42,10 +42,9 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
             count(root.source.enabled_subscriptions, "enabled logical subscription"),
         ));
     }
-    if !args.dry_run {
-        plan.execute(&bulk.repository, &bulk.crew, console)?;
-        bulk.warn_if_cache_was_used(console);
-    }
+    let execute = || plan.execute(&bulk.repository, &bulk.crew, console);
+    let paced = (!args.dry_run).then(|| bulk.run_beside(&args.watched, console, execute));
+    let paced = paced.transpose()?.map(|(_, paced)| paced);
 
     let seconds = began.elapsed().as_secs_f64();
     if args.common.json {
@@ -57,14 +56,20 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
             "restored_bytes": root.restored_bytes(),
             "dry_run": args.dry_run,
             "seconds": seconds,
+            "pacing": paced,
         }))?;
     } else {
-        console.result(summary(&plan, args.dry_run, seconds).join("\n"))?;
+        console.result(summary(&plan, args.dry_run, seconds, paced.as_ref()).join("\n"))?;
     }
     Ok(Exit::unless_damaged(root.corrupt_pages() > 0 || !harmless_damage.is_empty()))
 }
 
-fn summary(plan: &Plan<'_>, dry_run: bool, seconds: f64) -> Vec<String> {
+fn summary(
+    plan: &Plan<'_>,
+    dry_run: bool,
+    seconds: f64,
+    paced: Option<&pacing::Report>,
+) -> Vec<String> {
     let (root, directory) = (plan.root, &plan.directory);
     let mut lines = vec![
         if dry_run {
@@ -103,6 +108,7 @@ fn summary(plan: &Plan<'_>, dry_run: bool, seconds: f64) -> Vec<String> {
             .iter()
             .map(|placed| format!("  tablespace  {} at {:?}", placed.oid, placed.to)),
     );
+    lines.extend(paced.into_iter().flat_map(|paced| pace::summary(paced, 12)));
     if root.corrupt_pages() > 0 {
         lines.push(format!(
             "The cluster had {} when it was backed up, and so has this copy:",

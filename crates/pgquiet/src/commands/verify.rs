@@ -3,7 +3,7 @@ use repo::verify::{BackupVerdict, Report};
 use serde_json::json;
 
 use super::bulk::Bulk;
-use super::describe;
+use super::{describe, pace};
 use crate::Exit;
 use crate::args;
 use crate::console::Console;
@@ -11,12 +11,16 @@ use crate::units::{count, show_size};
 
 pub fn run(args: &args::Verify, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
     let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
-    let report = repo::verify::verify(&bulk.repository, args.backup, &bulk.crew, console)?;
-    bulk.warn_if_cache_was_used(console);
+    let (report, paced) = bulk.run_beside(&args.watched, console, || {
+        repo::verify::verify(&bulk.repository, args.backup, &bulk.crew, console)
+    })?;
     if args.common.json {
-        console.json(&describe::merged(json!({ "clean": report.is_clean() }), json!(report)))?;
+        console.json(&describe::merged(
+            json!({ "clean": report.is_clean(), "pacing": paced }),
+            json!(report),
+        ))?;
     } else {
-        console.result(summary(&report).join("\n"))?;
+        console.result([summary(&report), pace::summary(&paced, 9)].concat().join("\n"))?;
     }
     Ok(Exit::unless_damaged(!report.is_clean()))
 }

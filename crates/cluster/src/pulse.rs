@@ -1,0 +1,215 @@
+//! What the server's users feel, from one small read-only query on a connection of its own.
+//!
+//! A session that is between statements shows when its last one began and ended, so polling
+//! pg_stat_activity yields real latencies, of commits too, with nothing written and no extension.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use pacing::{Governor, Load, Poll, Sample, Sensor, Signal};
+use pgclient::{Connection, Row, Target};
+use pgformat::Lsn;
+use quietio::{Interrupt, Observer};
+
+use crate::error::attempt;
+use crate::{Result, Server, server};
+
+/// `hidden` stands for a session that this role may not look into.
+const PREPARE: &str = "PREPARE pulse(integer) AS
+    SELECT wal.*, session.* FROM (
+        SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END,
+            CASE WHEN NOT pg_is_in_recovery() THEN NULL
+                WHEN NOT pg_is_wal_replay_paused() AND current_setting('recovery_min_apply_delay') = '0'
+                THEN pg_last_wal_receive_lsn() END
+    ) AS wal LEFT JOIN (
+        SELECT pid, coalesce(state, 'disabled') = 'disabled' AS hidden, state = 'active',
+            coalesce(wait_event_type, ''), query_start,
+            date_part('epoch', CASE state WHEN 'active' THEN clock_timestamp() ELSE state_change END - query_start)
+        FROM pg_stat_get_activity(NULL)
+        WHERE pid NOT IN (pg_backend_pid(), $1) AND application_name <> 'pgquiet'
+            AND datid IS NOT NULL AND usesysid IS NOT NULL
+            AND coalesce(backend_type, 'client backend') IN ('client backend', 'parallel worker')
+            AND (coalesce(state, 'disabled') = 'disabled' OR query_start IS NOT NULL
+                AND (state = 'active' OR state_change > now() - interval '1s'))
+        ORDER BY hidden, state_change DESC LIMIT 256
+    ) AS session ON true";
+
+const BUSY_REST: Duration = Duration::from_millis(20);
+const IDLE_REST: Duration = Duration::from_millis(50);
+/// With thousands of sessions a poll is no longer cheap, so it may take 2% of the time.
+const REST_PER_POLL_TIME: u32 = 50;
+const LONGEST_REST: Duration = Duration::from_millis(100);
+/// A statement that has run this long counts already.
+const STALL: Duration = Duration::from_millis(100);
+const DISK_WAIT_SLICE: Duration = Duration::from_millis(10);
+/// A server is active while it shows this many signs of life in that time. A monitoring query now
+/// and then is not enough.
+const SIGNS_OF_LIFE: usize = 3;
+const QUIET_AFTER: Duration = Duration::from_secs(2);
+/// An idle server still logs a few small records.
+const IDLE_WAL_BYTES: u64 = 512;
+const MOST_REMEMBERED_ARRIVALS: usize = 4096;
+
+struct Pulse {
+    target: Target,
+    /// The job's own session, whose statements are no user's.
+    own_pid: u32,
+    cancelled: Interrupt,
+    connection: Option<Connection>,
+    quickest_poll: Duration,
+    history: History,
+}
+
+#[derive(Default)]
+struct History {
+    /// Each session's latest statement, and how far it had come when it was counted.
+    counted: HashMap<u32, (Vec<u8>, Stage)>,
+    position: Option<Lsn>,
+    /// When a standby was first seen to have received WAL that it has not yet replayed.
+    arrivals: VecDeque<(Lsn, Instant)>,
+    signs_of_life: VecDeque<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Running,
+    Stalled,
+    Finished,
+}
+
+impl Server {
+    /// Has `governor` steer by this server, if it steers at all.
+    pub fn be_watched_by(&mut self, governor: &Governor, observer: &dyn Observer) -> Result<()> {
+        if !governor.is_automatic() {
+            return Ok(());
+        }
+        let sql = "SELECT pg_backend_pid(), pg_has_role('pg_read_all_stats', 'USAGE'), quote_ident(current_user)";
+        let (own_pid, sees_all, role) = attempt("check the role's privileges", || {
+            let row = self.connection.query(sql, &[])?.only()?;
+            Ok((row.parse(0)?, row.flag(1)?, row.text(2)?))
+        })?;
+        if !sees_all {
+            observer.warn(&format!(
+                "pacing cannot see how long other roles' statements take; to let it, run: GRANT pg_read_all_stats TO {role};"
+            ));
+        }
+        governor.watch(Pulse {
+            target: self.target.clone(),
+            own_pid,
+            cancelled: Interrupt::default(),
+            connection: None,
+            quickest_poll: Duration::MAX,
+            history: History::default(),
+        });
+        Ok(())
+    }
+}
+
+impl Pulse {
+    fn take(&mut self) -> pgclient::Result<Poll> {
+        let mut connection = match self.connection.take() {
+            Some(connection) => connection,
+            None => {
+                let mut connection = server::connect(&self.target, "SQL_ASCII", &self.cancelled)?;
+                connection.query("SET plan_cache_mode = force_generic_plan; SET jit = off", &[])?;
+                connection.query(PREPARE, &[])?;
+                connection
+            }
+        };
+        let began = Instant::now();
+        let rows = connection.query(&format!("EXECUTE pulse({})", self.own_pid), &[])?;
+        let round_trip = began.elapsed();
+        self.connection = Some(connection);
+        self.quickest_poll = self.quickest_poll.min(round_trip);
+
+        let mut samples = vec![Sample::of(Signal::Canary, round_trip)];
+        let load = self.history.digest(&rows.into_iter().collect::<Vec<_>>(), &mut samples)?;
+        let least_rest = if load == Load::Idle { IDLE_REST } else { BUSY_REST };
+        let rest = (self.quickest_poll * REST_PER_POLL_TIME).clamp(least_rest, LONGEST_REST);
+        Ok(Poll { load, samples, rest })
+    }
+}
+
+impl Sensor for Pulse {
+    fn poll(&mut self) -> Option<Poll> {
+        self.take().ok()
+    }
+
+    fn canceller(&self) -> Box<dyn FnOnce() + Send> {
+        let cancelled = self.cancelled.clone();
+        Box::new(move || cancelled.raise())
+    }
+}
+
+impl History {
+    fn digest(&mut self, rows: &[Row], samples: &mut Vec<Sample>) -> pgclient::Result<Load> {
+        let Some(wal) = rows.first() else { return Ok(Load::Unresponsive) };
+        let position: Lsn = wal.parse(0)?;
+        let earlier = self.position.replace(position);
+        if !wal.is_null(1) {
+            samples.push(Sample::of(Signal::Replay, self.replay_lag(position, wal.parse(1)?)));
+        }
+        let mut signs = self.read_sessions(rows, samples)?;
+        match earlier {
+            Some(earlier) => signs += usize::from(position.0 > earlier.0 + IDLE_WAL_BYTES),
+            // One poll cannot tell a busy session from one that ran a single statement.
+            None => signs *= SIGNS_OF_LIFE,
+        }
+        (0..signs.min(SIGNS_OF_LIFE)).for_each(|_| self.signs_of_life.push_front(Instant::now()));
+        self.signs_of_life.truncate(SIGNS_OF_LIFE);
+        let oldest = self.signs_of_life.get(SIGNS_OF_LIFE - 1);
+        let is_active = oldest.is_some_and(|moment| moment.elapsed() < QUIET_AFTER);
+        Ok(if is_active { Load::Active } else { Load::Idle })
+    }
+
+    /// Returns how many sessions are working, have worked since the last poll, or may have.
+    fn read_sessions(
+        &mut self,
+        rows: &[Row],
+        samples: &mut Vec<Sample>,
+    ) -> pgclient::Result<usize> {
+        let counted = std::mem::take(&mut self.counted);
+        let (mut signs, mut long_statements, mut waiting_for_disk) = (0, 0, 0);
+        for row in rows.iter().filter(|row| !row.is_null(2)) {
+            if row.flag(3)? {
+                signs += 1;
+                continue;
+            }
+            let (pid, wait, began) = (row.parse(2)?, row.bytes(5)?, row.bytes(6)?);
+            // A clock that was set back gives a negative time.
+            let latency = Duration::try_from_secs_f64(row.parse(7)?).unwrap_or_default();
+            let stage = match row.flag(4)? {
+                true if latency < STALL => Stage::Running,
+                true => Stage::Stalled,
+                false => Stage::Finished,
+            };
+            let is_news = counted.get(&pid).is_none_or(|last| (&*last.0, last.1) != (began, stage));
+            if is_news && stage != Stage::Running {
+                let unfinished = stage == Stage::Stalled;
+                samples.push(Sample { signal: Signal::Statements, latency, unfinished });
+            }
+            // Nothing that we do makes a sleep, a lock or a slow client last longer.
+            let is_working =
+                stage != Stage::Finished && !matches!(wait, b"Timeout" | b"Lock" | b"Client");
+            if is_working && stage == Stage::Stalled {
+                long_statements += 1;
+                waiting_for_disk += u32::from(wait == b"IO");
+            }
+            signs += usize::from(is_news || is_working);
+            self.counted.insert(pid, (began.to_vec(), stage));
+        }
+        let waited = (DISK_WAIT_SLICE * waiting_for_disk).checked_div(long_statements);
+        samples.extend(waited.map(|waited| Sample::of(Signal::DiskWaits, waited)));
+        Ok(signs)
+    }
+
+    fn replay_lag(&mut self, replayed: Lsn, received: Lsn) -> Duration {
+        while self.arrivals.pop_front_if(|(position, _)| *position <= replayed).is_some() {}
+        let lag = self.arrivals.front().map_or(Duration::ZERO, |(_, arrived)| arrived.elapsed());
+        let known = self.arrivals.back().map_or(replayed, |&(position, _)| position);
+        if received > known && self.arrivals.len() < MOST_REMEMBERED_ARRIVALS {
+            self.arrivals.push_back((received, Instant::now()));
+        }
+        lag
+    }
+}

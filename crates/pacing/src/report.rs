@@ -1,0 +1,109 @@
+//! What the database felt, for the summary.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use crate::{Sample, Signal};
+
+/// Fewer samples than this have no 95th percentile worth comparing.
+const FEWEST_SAMPLES: u64 = 10;
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Report {
+    /// What the latencies are of. Nothing if no server was watched, or it was idle throughout.
+    pub signal: Option<Signal>,
+    pub before: Option<Latencies>,
+    pub during: Option<Latencies>,
+    /// In the pauses after the first.
+    pub paused: Option<Latencies>,
+    /// The one in force at the end.
+    pub latency_budget_ms: f64,
+    /// Whether the median and the 95th percentile both stayed within the budget of what they were
+    /// without us. Nothing if there were too few samples to say.
+    pub budget_held: Option<bool>,
+    /// Whether the server was slower than before by more than the budget even while we stood still.
+    pub slow_while_paused: bool,
+    pub yielded_seconds: f64,
+    /// Time in which only the floor kept us from going slower.
+    pub at_floor_seconds: f64,
+    /// Time in which the server could not be watched.
+    pub blind_seconds: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Latencies {
+    pub samples: u64,
+    pub p50_ms: f64,
+    pub p95_ms: f64,
+    pub p99_ms: f64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Period {
+    Before,
+    During,
+    Paused,
+}
+
+#[derive(Default)]
+pub(crate) struct Tally {
+    microseconds: BTreeMap<(Signal, Period), Histogram<u64>>,
+    pub slow_while_paused: bool,
+    pub yielded: Duration,
+    pub at_floor: Duration,
+    pub blind: Duration,
+}
+
+impl Tally {
+    pub fn record(&mut self, period: Period, samples: &[Sample]) {
+        for sample in samples.iter().filter(|sample| !sample.unfinished) {
+            let histogram = self.microseconds.entry((sample.signal, period)).or_insert_with(|| {
+                Histogram::new_with_max(1 << 40, 2).expect("two digits are a valid precision")
+            });
+            histogram.saturating_record(sample.latency.as_micros() as u64);
+        }
+    }
+
+    pub fn report(&self, budget: Duration) -> Report {
+        let signal = [Signal::Statements, Signal::Replay, Signal::Canary]
+            .into_iter()
+            .find(|&signal| self.latencies(signal, Period::Before).is_some());
+        let [before, during, paused] = [Period::Before, Period::During, Period::Paused]
+            .map(|period| self.latencies(signal?, period));
+        let latency_budget_ms = budget.as_secs_f64() * 1e3;
+        let is_within = |seen: Latencies, usual: Latencies| {
+            seen.p50_ms <= usual.p50_ms + latency_budget_ms
+                && seen.p95_ms <= usual.p95_ms + latency_budget_ms
+        };
+        let budget_held = before.zip(during).map(|(before, during)| {
+            is_within(during, before) || paused.is_some_and(|paused| is_within(during, paused))
+        });
+        Report {
+            signal,
+            before,
+            during,
+            paused,
+            latency_budget_ms,
+            budget_held,
+            slow_while_paused: self.slow_while_paused
+                && before.zip(paused).is_some_and(|(before, paused)| !is_within(paused, before)),
+            yielded_seconds: self.yielded.as_secs_f64(),
+            at_floor_seconds: self.at_floor.as_secs_f64(),
+            blind_seconds: self.blind.as_secs_f64(),
+        }
+    }
+
+    fn latencies(&self, signal: Signal, period: Period) -> Option<Latencies> {
+        let histogram = self.microseconds.get(&(signal, period))?;
+        let at = |quantile| histogram.value_at_quantile(quantile) as f64 / 1e3;
+        (histogram.len() >= FEWEST_SAMPLES).then(|| Latencies {
+            samples: histogram.len(),
+            p50_ms: at(0.5),
+            p95_ms: at(0.95),
+            p99_ms: at(0.99),
+        })
+    }
+}

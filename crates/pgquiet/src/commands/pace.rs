@@ -1,0 +1,88 @@
+//! The `pace` command, and how every bulk command tells of its pacing.
+
+use anyhow::bail;
+use pacing::remote::{self, Change};
+use pacing::{Latencies, Report, Signal};
+use serde_json::json;
+
+use crate::Exit;
+use crate::args::Repace;
+use crate::console::Console;
+use crate::units::show_size;
+
+/// Less than this would print as 0.0 s.
+const NOTICEABLE_SECONDS: f64 = 0.05;
+
+pub fn run(args: &Repace, console: &Console) -> anyhow::Result<Exit> {
+    let pid = match (args.pid, &*remote::running()) {
+        (Some(pid), _) | (None, &[pid]) => pid,
+        (None, []) => bail!(
+            "no pgquiet command is running on this machine\nhint: give the settings as flags when you start one"
+        ),
+        (None, pids) => {
+            bail!("several pgquiet commands are running: {pids:?}\nhint: choose one with --pid")
+        }
+    };
+    let Repace { latency_budget, max_rate, min_rate, .. } = *args;
+    let settings = remote::send(pid, Change { latency_budget, max_rate, min_rate })?;
+    let budget_ms = settings.latency_budget.as_secs_f64() * 1e3;
+    if args.json {
+        console.json(&json!({
+            "pid": pid,
+            "pace": if settings.automatic { "auto" } else { "off" },
+            "latency_budget_ms": budget_ms,
+            "max_rate": settings.max_rate,
+            "min_rate": settings.min_rate,
+        }))?;
+    } else {
+        let ceiling = (settings.max_rate)
+            .map_or("no ceiling".into(), |rate| format!("a ceiling of {}/s", show_size(rate)));
+        let floor = show_size(settings.min_rate);
+        console.result(if settings.automatic {
+            format!(
+                "Process {pid} has a budget of {budget_ms} ms, a floor of {floor}/s and {ceiling}."
+            )
+        } else {
+            format!(
+                "Process {pid} has {ceiling}. It runs with --pace off, so nothing else applies."
+            )
+        })?;
+    }
+    Ok(Exit::Done)
+}
+
+/// Lines for a summary whose headings are `width` wide. There are none if nobody was there to feel it.
+pub(super) fn summary(report: &Report, width: usize) -> Vec<String> {
+    let mut lines = Vec::new();
+    let mut add = |heading: &str, text: String| lines.push(format!("  {heading:width$}{text}"));
+    if let (Some(signal), Some(before), Some(during)) =
+        (report.signal, report.before, report.during)
+    {
+        let subject = match signal {
+            Signal::Statements => "statements",
+            Signal::Replay => "replay",
+            Signal::Canary | Signal::DiskWaits => "our test query",
+        };
+        let verdict = if report.budget_held == Some(true) { "held" } else { "did NOT hold" };
+        add("latency", format!("of {subject}: {} before, {} during", show(before), show(during)));
+        add("budget", format!("{} ms {verdict}", report.latency_budget_ms));
+    }
+    if let Some(paused) = report.paused.filter(|_| report.slow_while_paused) {
+        add("", format!("the server was slow while we were paused too: {}", show(paused)));
+    }
+    if report.yielded_seconds >= NOTICEABLE_SECONDS {
+        let floor = match report.at_floor_seconds {
+            ..NOTICEABLE_SECONDS => String::new(),
+            seconds => format!("; for {seconds:.1} s only --min-rate kept the work going"),
+        };
+        add("yielded", format!("{:.1} s{floor}", report.yielded_seconds));
+    }
+    if report.blind_seconds >= NOTICEABLE_SECONDS {
+        add("blind", format!("for {:.1} s the server did not answer", report.blind_seconds));
+    }
+    lines
+}
+
+fn show(latencies: Latencies) -> String {
+    format!("median {:.2} ms, p95 {:.2} ms", latencies.p50_ms, latencies.p95_ms)
+}
