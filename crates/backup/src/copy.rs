@@ -1,29 +1,36 @@
 //! Copies the inventory's files into packs.
 //!
-//! Workers each take a frame's worth of files or of one file: read, check, digest, compress. The
-//! frames are appended in file order, so a restore reads packs from start to end.
+//! One thread opens the files and decides what to read of each piece. Workers each take a frame's
+//! worth of pieces. Their frames are appended in file order, so a restore reads packs from start
+//! to end.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cluster::{DataDirectory, Item};
 use pgformat::relation::RelationFile;
-use quietio::{BufferPool, Crew, Observer, Reader, SourceFile};
+use quietio::{Crew, Observer, Reader, SourceFile};
 use repo::{
-    Batches, Compression, Content, Draft, EncodedFrame, Encoder, Entry, Extent, FrameReader,
-    Leftovers, ListingWriter, Origin, PackKind, PackWriter, Piece, RawPath, SLOT_BYTES,
+    Batches, Compression, Content, Draft, Entry, Extent, FileMap, Gatherer, Leftovers,
+    ListingWriter, PackKind, PackWriter, Parent, ParentFiles, Piece, RawPath, SLOT_BYTES, SlotSet,
 };
 
+use crate::audit::Audit;
 use crate::pages::{PageChecker, Suspect};
+use crate::summaries::Summaries;
+use crate::worker::{Fresh, Source, StoredBatch, StoredPiece, Task, Worker};
 use crate::{Error, Result};
 
 pub struct Copier<'a> {
     pub directory: &'a DataDirectory,
     pub draft: &'a Draft<'a>,
     pub leftovers: Option<&'a Leftovers<'a>>,
+    pub parent: Option<&'a Parent<'a>>,
+    pub summaries: Option<&'a Summaries>,
+    /// Read everything, and see whether the summaries would have been right.
+    pub audit: bool,
     pub checker: PageChecker<'a>,
     pub compression: Compression,
     pub crew: &'a Crew,
@@ -35,9 +42,11 @@ pub struct Copier<'a> {
 pub struct Copied {
     pub files: u64,
     pub bytes: u64,
+    pub read_bytes: u64,
     pub reused_bytes: u64,
     pub pages_checked: u64,
     pub suspect_files: Vec<SuspectFile>,
+    pub audit: Audit,
 }
 
 pub struct SuspectFile {
@@ -47,68 +56,65 @@ pub struct SuspectFile {
     pub suspects: Vec<Suspect>,
 }
 
-/// A directory or a file, as it was when opened.
-struct Source {
-    path: RawPath,
-    mode: u32,
-    relation: Option<RelationFile>,
-    size: u64,
-    modified_unix_seconds: i64,
-    is_directory: bool,
-}
-
-/// The descriptor travels only as far as the worker, so finished batches hold none.
-type Opened = (Arc<Source>, Option<Arc<SourceFile>>);
-
-struct Worker<'a> {
-    pool: BufferPool,
-    encoder: Encoder,
-    leftover_frames: Option<FrameReader<'a>>,
-}
-
-struct StoredBatch {
-    frame: Option<EncodedFrame>,
-    pieces: Vec<StoredPiece>,
-}
-
-struct StoredPiece {
+#[derive(Clone)]
+struct Opened {
     source: Arc<Source>,
-    piece: Piece,
-    /// For each slot, where it already is, or nothing if it is the next slot of the batch's frame.
-    reused: Vec<Option<Extent>>,
-    suspects: Vec<Suspect>,
+    file: Option<Arc<SourceFile>>,
+    /// The parent's size and map of the same path.
+    earlier: Option<Arc<(u64, FileMap)>>,
+}
+
+/// Takes the workers' results, in order.
+struct Recorder<'a, 'listing> {
+    packs: PackWriter<'a>,
+    gatherer: Gatherer<'a>,
+    listing: &'a mut ListingWriter<'listing>,
+    /// The map so far of a file that began in an earlier batch.
+    extents: Vec<Extent>,
+    page_bytes: u64,
+    observer: &'a dyn Observer,
+    copied: Copied,
 }
 
 impl<'a> Copier<'a> {
     pub fn copy(&self, items: Vec<Item>, listing: &mut ListingWriter<'_>) -> Result<Copied> {
         self.observer.phase("copying", Some(items.iter().filter_map(|item| item.size).sum()));
+        let mut earlier = self.parent.map(Parent::files).transpose()?;
         let pieces = items
             .into_iter()
-            .filter_map(|item| self.open(item).transpose())
-            .flat_map(repo::pieces_of_file(|(source, _): &Opened| source.size));
-        let mut packs =
-            PackWriter::new(self.draft, PackKind::Files, Arc::clone(self.crew.pacer.window()));
-        let (mut copied, mut extents) = (Copied::default(), Vec::new());
+            .filter_map(|item| self.open(item, earlier.as_mut()).transpose())
+            .flat_map(repo::pieces_of_file(|opened: &Opened| opened.source.size));
+        let batches = Batches::new(pieces).map(|batch| {
+            let tasks = batch?.0.into_iter().map(|(opened, piece)| self.plan(opened, piece));
+            let tasks = tasks.collect::<Result<Vec<_>>>()?;
+            let slots: usize = tasks.iter().map(|task| task.to_read.len().max(1)).sum();
+            Ok((tasks, (slots * SLOT_BYTES) as u64))
+        });
+        let packs =
+            || PackWriter::new(self.draft, PackKind::Files, Arc::clone(self.crew.pacer.window()));
+        let mut recorder = Recorder {
+            packs: packs(),
+            gatherer: Gatherer::new(packs(), self.compression),
+            listing,
+            extents: Vec::new(),
+            page_bytes: self.checker.control.block_size.into(),
+            observer: self.observer,
+            copied: Copied::default(),
+        };
         let outcome = self.crew.run(
-            Batches::new(pieces),
-            |pool| Worker {
-                leftover_frames: self
-                    .leftovers
-                    .map(|_| FrameReader::new(self.draft.repository(), &pool)),
-                encoder: Encoder::new(self.compression),
-                pool,
-            },
-            |worker, batch| self.encode(worker, batch),
-            |batch| self.record(batch, &mut packs, listing, &mut extents, &mut copied),
+            batches,
+            |pool| Worker::new(self, pool),
+            Worker::store,
+            |batch| recorder.record(batch),
         );
         // Also after a failure, so that the next run can reuse what this one read.
-        let sealed = packs.seal();
-        outcome.and(sealed.map_err(Error::from)).map(|()| copied)
+        let sealed = recorder.packs.seal().and(recorder.gatherer.seal());
+        outcome.and(sealed.map_err(Error::from)).map(|()| recorder.copied)
     }
 
     /// The size comes from the descriptor, because the server replaces some files by renaming.
     /// What a relation gains after this moment is in the WAL.
-    fn open(&self, item: Item) -> Result<Option<Opened>> {
+    fn open(&self, item: Item, earlier: Option<&mut ParentFiles<'_>>) -> Result<Option<Opened>> {
         let location = self.directory.join(&item.path);
         let (relation, is_directory) = (RelationFile::parse(&item.path), item.size.is_none());
         let mut source = Source {
@@ -120,7 +126,7 @@ impl<'a> Copier<'a> {
             is_directory,
         };
         if is_directory {
-            return Ok(Some((Arc::new(source), None)));
+            return Ok(Some(Opened { source: Arc::new(source), file: None, earlier: None }));
         }
         let file = match self.reader.open(&location) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -139,118 +145,90 @@ impl<'a> Copier<'a> {
             source.size =
                 file.current_size().map_err(cluster::Error::file("examine", &location))?;
         }
-        Ok(Some((Arc::new(source), Some(Arc::new(file)))))
+        let entry = earlier.map(|files| files.take(&source.path)).transpose()?.flatten();
+        let earlier = entry.map(|entry| Arc::new((entry.size(), FileMap::new(entry.extents()))));
+        Ok(Some(Opened { source: Arc::new(source), file: Some(Arc::new(file)), earlier }))
     }
 
-    fn encode(&self, worker: &mut Worker<'a>, batch: Vec<(Opened, Piece)>) -> Result<StoredBatch> {
-        let mut buffer = worker.pool.take();
-        let (mut digests, mut origins, mut pieces) = (Vec::new(), Vec::<Origin>::new(), Vec::new());
-        for ((source, file), piece) in batch {
-            let start = digests.len() * SLOT_BYTES;
-            let slots = &mut buffer[start..start + piece.slots() * SLOT_BYTES];
-            let suspects = match file {
-                Some(file) => self
-                    .read(&source, &file, piece, slots)
-                    .map_err(cluster::Error::file("read", &self.location(&source)))?,
-                None => Vec::new(),
-            };
-            let read = repo::slot_digests(slots);
-            let reused = match self.leftovers.zip(worker.leftover_frames.as_mut()) {
-                Some((leftovers, frames)) => {
-                    leftovers.find(frames, &source.path, piece.first_slot(), &read)?
-                }
-                None => vec![None; read.len()],
-            };
-            for index in (0..read.len()).filter(|&index| reused[index].is_none()) {
-                let (from, to) = (start + index * SLOT_BYTES, digests.len() * SLOT_BYTES);
-                if from != to {
-                    buffer.copy_within(from..from + SLOT_BYTES, to);
-                }
-                digests.push(read[index]);
-                match origins.last_mut() {
-                    Some(origin) if index > 0 && reused[index - 1].is_none() => origin.slots += 1,
-                    _ => origins.push(Origin {
-                        path: source.path.clone(),
-                        file_slot: piece.first_slot() + index as u64,
-                        slots: 1,
-                    }),
-                }
-            }
-            pieces.push(StoredPiece { source, piece, reused, suspects });
-        }
-        let frame = (!digests.is_empty()).then(|| worker.encoder.encode(buffer, digests, origins));
-        Ok(StoredBatch { frame, pieces })
-    }
-
-    fn read(
-        &self,
-        source: &Source,
-        file: &SourceFile,
-        piece: Piece,
-        slots: &mut [u8],
-    ) -> io::Result<Vec<Suspect>> {
-        // A file that has shrunk reads as zeros, and replay truncates it.
-        let read_padded = |bytes: &mut [u8], offset| {
-            file.read_at(bytes, offset).map(|length| bytes[length..].fill(0))
+    fn plan(&self, Opened { source, file, earlier }: Opened, piece: Piece) -> Result<Task> {
+        let all = SlotSet::of(0..piece.slots());
+        let (inheritance, unnamed) = Default::default();
+        let mut task = Task { source, file, piece, inheritance, unnamed, to_read: all };
+        let Some((parent, (earlier_size, map))) = self.parent.zip(earlier.as_deref()) else {
+            return Ok(task);
         };
-        let (bytes, padding) = slots.split_at_mut(piece.length);
-        padding.fill(0);
-        read_padded(bytes, piece.offset)?;
-        source.relation.map_or(Ok(Vec::new()), |relation| {
-            self.checker.check(relation, piece.offset, bytes, read_padded)
-        })
+        task.inheritance = parent.inheritance(map, piece)?;
+        let named = self.summaries.and_then(|it| it.changed(&task.source, *earlier_size, piece));
+        task.unnamed = task.inheritance.slots - named.unwrap_or(all);
+        let is_scattered = || parent.is_too_scattered(&task.inheritance, &task.source.path, piece);
+        if !self.audit && !task.unnamed.is_empty() && (task.unnamed == all || !is_scattered()?) {
+            task.to_read = all - task.unnamed;
+        }
+        Ok(task)
+    }
+}
+
+impl Recorder<'_, '_> {
+    fn record(&mut self, batch: StoredBatch) -> Result<()> {
+        let (frame, loose) = match batch.fresh {
+            Fresh::Frame(frame) => (Some(self.packs.append(frame)?), None),
+            Fresh::Loose { slots, digests } => (None, Some((slots, digests))),
+        };
+        let mut fresh_slots = 0;
+        for piece in batch.pieces {
+            for (file_slot, reused) in (piece.piece.first_slot()..).zip(&piece.reused) {
+                let extent = match (reused, frame, &loose) {
+                    (&Some(extent), ..) => extent,
+                    (None, Some(frame), _) => Extent::slot(frame, fresh_slots),
+                    (None, None, loose) => {
+                        let (slots, digests) = loose.as_ref().expect("it is one or the other");
+                        let slot = &slots[fresh_slots * SLOT_BYTES..][..SLOT_BYTES];
+                        self.gatherer.add(
+                            slot,
+                            digests[fresh_slots],
+                            &piece.source.path,
+                            file_slot,
+                        )?
+                    }
+                };
+                fresh_slots += usize::from(reused.is_none());
+                repo::push_extent(&mut self.extents, extent);
+            }
+            self.end_piece(piece)?;
+        }
+        self.copied.audit.add(batch.audit);
+        Ok(())
     }
 
-    fn location(&self, source: &Source) -> PathBuf {
-        self.directory.join(&source.path.0)
-    }
-
-    /// `extents` is the map so far of a file that began in an earlier batch.
-    fn record(
-        &self,
-        batch: StoredBatch,
-        packs: &mut PackWriter<'_>,
-        listing: &mut ListingWriter<'_>,
-        extents: &mut Vec<Extent>,
-        copied: &mut Copied,
-    ) -> Result<()> {
-        let frame = batch.frame.map(|frame| packs.append(frame)).transpose()?;
-        let mut fresh = frame.into_iter().flat_map(|frame| {
-            (0..).map(move |first_slot| Extent::Stored { frame, first_slot, slots: 1 })
-        });
-        for StoredPiece { source, piece, reused, suspects } in batch.pieces {
-            copied.bytes += piece.length as u64;
-            copied.reused_bytes +=
-                (reused.iter().flatten().count() * SLOT_BYTES).min(piece.length) as u64;
-            for slot in reused {
-                repo::push_extent(
-                    extents,
-                    slot.or_else(|| fresh.next())
-                        .expect("a slot that is not reused is in the frame"),
-                );
+    fn end_piece(&mut self, stored: StoredPiece) -> Result<()> {
+        let StoredPiece { source, piece, read_slots, reused, suspects } = stored;
+        let bytes_of = |slots: usize| (slots * SLOT_BYTES).min(piece.length) as u64;
+        let copied = &mut self.copied;
+        copied.bytes += piece.length as u64;
+        copied.read_bytes += bytes_of(read_slots);
+        copied.reused_bytes += bytes_of(reused.iter().flatten().count());
+        if let Some(file) = source.relation {
+            copied.pages_checked += bytes_of(read_slots).div_ceil(self.page_bytes);
+            match copied.suspect_files.last_mut() {
+                _ if suspects.is_empty() => {}
+                Some(last) if last.path == source.path => last.suspects.extend(suspects),
+                _ => copied.suspect_files.push(SuspectFile {
+                    path: source.path.clone(),
+                    file,
+                    suspects,
+                }),
             }
-            if let Some(file) = source.relation {
-                copied.pages_checked +=
-                    piece.length.div_ceil(self.checker.control.block_size as usize) as u64;
-                match copied.suspect_files.last_mut() {
-                    _ if suspects.is_empty() => {}
-                    Some(last) if last.path == source.path => last.suspects.extend(suspects),
-                    _ => copied.suspect_files.push(SuspectFile {
-                        path: source.path.clone(),
-                        file,
-                        suspects,
-                    }),
-                }
-            }
-            self.observer.advance(piece.length as u64);
-            if piece.is_last {
-                let Source { size, modified_unix_seconds, .. } = *source;
-                let file =
-                    Content::File { size, modified_unix_seconds, extents: std::mem::take(extents) };
-                copied.files += u64::from(!source.is_directory);
-                let content = if source.is_directory { Content::Directory } else { file };
-                listing.add(Entry { path: source.path.clone(), mode: source.mode, content })?;
-            }
+        }
+        self.observer.advance(piece.length as u64);
+        if piece.is_last {
+            let file = Content::File {
+                size: piece.offset + piece.length as u64,
+                modified_unix_seconds: source.modified_unix_seconds,
+                extents: std::mem::take(&mut self.extents),
+            };
+            copied.files += u64::from(!source.is_directory);
+            let content = if source.is_directory { Content::Directory } else { file };
+            self.listing.add(Entry { path: source.path.clone(), mode: source.mode, content })?;
         }
         Ok(())
     }

@@ -19,6 +19,10 @@ pub enum Error {
     )]
     ServerChanged,
     #[error(
+        "there are no WAL summaries to audit, because {0}\nhint: run the backup without --audit; no backup was stored"
+    )]
+    NothingToAudit(String),
+    #[error(
         "interrupted; no backup was stored\nhint: run the backup again; it reuses what was copied"
     )]
     Interrupted,

@@ -17,17 +17,18 @@ use pgformat::manifest::WalRange;
 use pgformat::{Lsn, relation};
 use quietio::{Crew, Interrupt, Observer, Reader, WriteWindow};
 use repo::{
-    Blob, ClusterIdentity, CorruptFile, Draft, Entry, ListingWriter, Listings, PackKind,
-    PackWriter, RawPath, Repository, Root, Sizes, Source, Tablespace,
+    Blob, ClusterIdentity, CorruptFile, Draft, Entry, Lineage, ListingWriter, Listings, PackKind,
+    PackWriter, Parent, RawPath, Repository, Root, Sizes, Source, Tablespace,
 };
 
 use crate::added::{self, MemoryStorer};
+use crate::basis::Footing;
 use crate::copy::{Copied, Copier, SuspectFile};
 use crate::error::both;
 use crate::pages::PageChecker;
 use crate::verdict::Trial;
 use crate::wal::{self, StoredWal, WalProgress, WalStart};
-use crate::{Checkpoint, Error, Options, Outcome, Result};
+use crate::{Checkpoint, Error, Finding, Options, Outcome, Result};
 
 const SLOT_ADVANCE_INTERVAL: Duration = Duration::from_secs(1);
 /// The WAL has a window of its own, so that it never waits behind paced work.
@@ -87,6 +88,22 @@ pub fn run(
     outcome
 }
 
+/// The cluster that a backup with these connection settings would be of.
+pub fn identify(
+    target: &cluster::Target,
+    data_directory: Option<&Path>,
+    interrupt: &Interrupt,
+) -> Result<ClusterIdentity> {
+    let mut server = Server::connect(target, interrupt)?;
+    server.check_fit_for_backup()?;
+    let locations = server.locations()?;
+    let session = Session::open(server)?;
+    let directory =
+        DataDirectory::of_session(&session, data_directory.unwrap_or(&locations.data_directory))?;
+    let (_, control) = directory.control_file(session.server.major)?;
+    Ok(ClusterIdentity::new(session.server.major, &control))
+}
+
 fn lies_within(folder: &Path, directory: &DataDirectory) -> bool {
     let real = std::path::absolute(folder)
         .ok()
@@ -95,16 +112,16 @@ fn lies_within(folder: &Path, directory: &DataDirectory) -> bool {
         .is_some_and(|(folder, directory)| folder.starts_with(directory))
 }
 
-struct Job<'a> {
-    options: &'a Options,
-    draft: &'a Draft<'a>,
+pub(crate) struct Job<'a> {
+    pub options: &'a Options,
+    pub draft: &'a Draft<'a>,
     crew: &'a Crew,
     reader: &'a Reader,
-    observer: &'a dyn Observer,
-    directory: DataDirectory,
+    pub observer: &'a dyn Observer,
+    pub directory: DataDirectory,
     locations: Locations,
     cluster: ClusterIdentity,
-    generation: u32,
+    pub generation: u32,
 }
 
 /// The result of the part of a backup that runs beside the WAL stream.
@@ -118,7 +135,7 @@ struct Files {
 }
 
 impl<'a> Job<'a> {
-    fn interrupt(&self) -> &Interrupt {
+    pub fn interrupt(&self) -> &Interrupt {
         self.crew.pacer.interrupt()
     }
 
@@ -134,15 +151,18 @@ impl<'a> Job<'a> {
         let label = self.options.label.clone().unwrap_or_default();
         let (start_lsn, started_at) = self.start(session, &label)?;
         let (_, control) = self.directory.control_file(self.cluster.major)?;
-        let replication = self.open_replication(&session.server, &control)?;
+        let history = self.open_replication(&session.server, &control)?.timeline_history()?;
         let start = WalStart {
             major: self.cluster.major,
             control: &control,
-            timeline: replication.timeline,
+            timeline: control.timeline,
             lsn: start_lsn,
         };
+        let footing = self.find_footing(&mut session.server, start, history.as_deref())?;
+        let replication = self.open_replication(&session.server, &control)?;
 
         let mut listings = ListingWriter::new(self.packs(PackKind::Listings));
+        footing.parent.iter().try_for_each(|parent| listings.build_on(parent))?;
         let progress = WalProgress { received: AtomicU64::new(start_lsn.0), stop: OnceLock::new() };
         let ((mut files, stopped), wal) = std::thread::scope(|scope| {
             let storer = MemoryStorer::new(self.packs(PackKind::Wal), self.options.compression);
@@ -150,9 +170,9 @@ impl<'a> Job<'a> {
                 self.interrupt()
                     .raise_if_failed(|| wal::store(replication, start, &progress, storer))
             });
-            let files = self
-                .interrupt()
-                .raise_if_failed(|| self.copy_and_stop(session, start, &progress, &mut listings));
+            let files = self.interrupt().raise_if_failed(|| {
+                self.copy_and_stop(session, start, &footing, &progress, &mut listings)
+            });
             both(files, wal.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })?;
         let written_label = BackupLabel::parse(&stopped.backup_label)?;
@@ -163,7 +183,14 @@ impl<'a> Job<'a> {
         let suspects = std::mem::take(&mut files.copied.suspect_files);
         let (corrupt_files, pages_replaced_by_wal) =
             self.judge(suspects, &wal, start, stopped.lsn, &mut session.server)?;
-        let source = self.describe_source(&mut session.server, &control, &files, &stopped, &wal)?;
+        let source = self.describe_source(
+            &mut session.server,
+            &control,
+            &files,
+            &stopped,
+            &wal,
+            footing.lineage.clone(),
+        )?;
         let added = self.store_added(&files, &stopped)?;
         let mut sizes = Sizes {
             files: files.copied.files
@@ -193,13 +220,21 @@ impl<'a> Job<'a> {
             }],
             source,
             compression: self.options.compression.to_string(),
+            basis: footing.basis(self.options.finding),
             sizes,
             listings: Listings { files: files.listing, added, wal },
             corrupt_files,
         };
         self.interrupt().check()?;
         self.draft.publish(&root)?;
-        Ok(Outcome { root, pages_checked: files.copied.pages_checked, pages_replaced_by_wal })
+        Ok(Outcome {
+            root,
+            read_bytes: files.copied.read_bytes,
+            fallback_reason: footing.doubt,
+            audit: Some(files.copied.audit).filter(|_| self.options.finding == Finding::Audit),
+            pages_checked: files.copied.pages_checked,
+            pages_replaced_by_wal,
+        })
     }
 
     fn start(&self, session: &mut Session, label: &str) -> Result<(Lsn, jiff::Timestamp)> {
@@ -250,6 +285,7 @@ impl<'a> Job<'a> {
         &self,
         session: &mut Session,
         start: WalStart<'_>,
+        footing: &Footing<'a>,
         progress: &WalProgress,
         listings: &mut ListingWriter<'a>,
     ) -> Result<(Files, Stopped)> {
@@ -257,7 +293,7 @@ impl<'a> Job<'a> {
             let (running, ended) = mpsc::channel::<()>();
             let files = scope.spawn(move || {
                 let _running = running;
-                self.copy_files(start, progress, listings)
+                self.copy_files(start, footing, progress, listings)
             });
             let kept_alive = self.interrupt().raise_if_failed(|| {
                 while ended.recv_timeout(SLOT_ADVANCE_INTERVAL)
@@ -278,6 +314,7 @@ impl<'a> Job<'a> {
     fn copy_files(
         &self,
         start: WalStart<'_>,
+        footing: &Footing<'a>,
         progress: &WalProgress,
         listings: &mut ListingWriter<'a>,
     ) -> Result<Files> {
@@ -300,7 +337,7 @@ impl<'a> Job<'a> {
             item.path != control::PATH.as_bytes() && !configuration.replaces(&item.path)
         });
 
-        let leftovers = (!self.options.full)
+        let leftovers = (self.options.finding != Finding::Nothing)
             .then(|| self.draft.claim_leftovers())
             .transpose()?
             .filter(|found| !found.is_empty());
@@ -313,6 +350,9 @@ impl<'a> Job<'a> {
             directory: &self.directory,
             draft: self.draft,
             leftovers: leftovers.as_ref(),
+            parent: footing.parent.as_ref(),
+            summaries: footing.summaries.as_ref(),
+            audit: self.options.finding == Finding::Audit,
             checker: PageChecker { control: start.control, wal_position: &progress.received },
             compression: self.options.compression,
             crew: self.crew,
@@ -320,6 +360,9 @@ impl<'a> Job<'a> {
             observer: self.observer,
         };
         let copied = copier.copy(items, listings)?;
+        for damage in footing.parent.iter().flat_map(Parent::shunned) {
+            self.observer.warn(&format!("{damage}, so this backup does not build on it"));
+        }
         // Last, because a standby's backup is consistent only from the point that this copy names.
         let (control_bytes, _) = self.directory.control_file(start.major)?;
         let tablespaces = tablespaces
@@ -348,9 +391,16 @@ impl<'a> Job<'a> {
         let mut trial = Trial::new(suspects, stop);
         if trial.has_suspects() {
             self.observer.phase("looking for bad pages in the WAL", None);
-            wal.replay(self.draft.repository(), start, stop, self.interrupt(), |record| {
-                record.blocks().iter().for_each(|reference| trial.hear(reference));
-            })?;
+            wal::replay(
+                &wal.segments,
+                self.draft.repository(),
+                start,
+                stop,
+                self.interrupt(),
+                |record| {
+                    record.blocks().iter().for_each(|reference| trial.hear(reference));
+                },
+            )?;
         }
         let excused = trial.excused_pages();
         let (relations, mut files): (Vec<_>, Vec<_>) = trial.corrupt_files().into_iter().unzip();
@@ -367,6 +417,7 @@ impl<'a> Job<'a> {
         files: &Files,
         stopped: &Stopped,
         wal: &StoredWal,
+        lineage: Lineage,
     ) -> Result<Source> {
         // One that was dropped before the listing is still needed by the WAL from before the drop.
         let mut tablespaces = files.tablespaces.clone();
@@ -400,6 +451,7 @@ impl<'a> Job<'a> {
             tablespaces_created_in_wal: wal.created_tablespaces.clone(),
             settings,
             enabled_subscriptions: server.enabled_subscriptions()?,
+            lineage,
         })
     }
 

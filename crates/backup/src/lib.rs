@@ -4,17 +4,22 @@
 //! pg_control, stop, finish the WAL, and only then publish the root.
 
 mod added;
+mod audit;
+mod basis;
 mod copy;
 mod error;
 mod job;
 mod pages;
+mod summaries;
 mod verdict;
 mod wal;
+mod worker;
 
 use std::path::PathBuf;
 
+pub use audit::{Audit, MissedPage};
 pub use error::{Error, Result};
-pub use job::run;
+pub use job::{identify, run};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Checkpoint {
@@ -22,6 +27,18 @@ pub enum Checkpoint {
     Auto,
     Fast,
     Spread,
+}
+
+/// How to find what is already stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Finding {
+    /// By WAL summaries where they can be trusted, and otherwise by digests.
+    Auto,
+    Digests,
+    /// By digests, while judging what the summaries say.
+    Audit,
+    /// Store everything afresh.
+    Nothing,
 }
 
 pub struct Options {
@@ -34,12 +51,15 @@ pub struct Options {
     pub checkpoint: Checkpoint,
     pub compression: repo::Compression,
     pub pack_bytes: u64,
-    /// Store everything afresh.
-    pub full: bool,
+    pub finding: Finding,
 }
 
 pub struct Outcome {
     pub root: repo::Root,
+    pub read_bytes: u64,
+    /// Why WAL summaries were not used to compare with the parent.
+    pub fallback_reason: Option<String>,
+    pub audit: Option<Audit>,
     pub pages_checked: u64,
     /// Pages that were stored bad, and that replay overwrites before anything reads them.
     pub pages_replaced_by_wal: u64,

@@ -190,31 +190,27 @@ pub fn store(
     Ok(StoredWal { segments: segments.entries, other_entries, created_tablespaces })
 }
 
-impl StoredWal {
-    /// Reads the records back from the repository.
-    pub fn replay(
-        &self,
-        repository: &Repository,
-        start: WalStart<'_>,
-        stop: Lsn,
-        interrupt: &Interrupt,
-        mut visit: impl FnMut(&Record<'_>),
-    ) -> Result<()> {
-        let mut frames = FrameReader::new(repository, &BufferPool::new(1));
-        let mut reader = WalReader::new(start.major, start.control, start.lsn);
-        let mut bytes_left =
-            stop.0 - wal::segment_start(start.lsn, start.control.wal_segment_size).0;
-        for extent in self.segments.iter().flat_map(Entry::extents) {
-            interrupt.check()?;
-            if let &Extent::Stored { frame, first_slot, slots } = extent {
-                let bytes = frames.slots(frame, first_slot.into()..(first_slot + slots).into())?;
-                let wanted = &bytes[..bytes_left.min(bytes.len() as u64) as usize];
-                bytes_left -= wanted.len() as u64;
-                reader
-                    .feed(wanted, &mut visit)
-                    .map_err(|error| Error::DamagedWal(error.to_string()))?;
-            }
-        }
-        Ok(())
+/// Reads the records of stored segments back from the repository.
+pub fn replay(
+    segments: &[Entry],
+    repository: &Repository,
+    start: WalStart<'_>,
+    stop: Lsn,
+    interrupt: &Interrupt,
+    mut visit: impl FnMut(&Record<'_>),
+) -> Result<()> {
+    let mut frames = FrameReader::new(repository, &BufferPool::new(1));
+    let mut reader = WalReader::new(start.major, start.control, start.lsn);
+    let first = wal::segment_start(start.lsn, start.control.wal_segment_size);
+    let mut bytes_left = stop.0.saturating_sub(first.0);
+    for (frame, slots) in
+        segments.iter().flat_map(Entry::extents).filter_map(|extent| extent.stored())
+    {
+        interrupt.check()?;
+        let bytes = frames.slots(frame, slots)?;
+        let wanted = &bytes[..bytes_left.min(bytes.len() as u64) as usize];
+        bytes_left -= wanted.len() as u64;
+        reader.feed(wanted, &mut visit).map_err(|error| Error::DamagedWal(error.to_string()))?;
     }
+    Ok(())
 }

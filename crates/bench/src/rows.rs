@@ -36,7 +36,7 @@ pub const UNPACED: &[&str] = &["--pace", "off"];
 impl Row {
     pub const BEST: [Self; 6] = [
         Self::PgquietZstd,
-        Self::BasebackupServerZstd,
+        Self::BasebackupClientZstd,
         Self::PgbackrestZstd,
         Self::PgquietNone,
         Self::BasebackupTar,

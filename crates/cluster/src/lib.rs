@@ -14,5 +14,5 @@ pub use directory::DataDirectory;
 pub use error::{Error, Result};
 pub use inventory::{Inventory, Item};
 pub use pgclient::{Message, Target, WalStream};
-pub use server::{Locations, RelationName, Server};
+pub use server::{Locations, RelationName, Server, Summarizer};
 pub use session::{Replication, Session, Stopped};

@@ -6,12 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use pgclient::{Connection, Target};
-use pgformat::Major;
 use pgformat::relation::RelationId;
+use pgformat::{Lsn, Major};
 use quietio::Interrupt;
 
 use crate::error::attempt;
+use crate::session::timestamp;
 use crate::{Error, Result};
 
 /// A session may wait long for a checkpoint, and then sit idle for hours.
@@ -35,6 +37,12 @@ pub struct Locations {
     pub config_file: PathBuf,
     pub hba_file: PathBuf,
     pub ident_file: PathBuf,
+}
+
+pub struct Summarizer {
+    /// Summaries on disk reach this far.
+    pub summarized: Lsn,
+    pub pending: Lsn,
 }
 
 #[derive(Debug, Default, Clone)]
@@ -154,6 +162,28 @@ impl Server {
                 .into_iter()
                 .map(|row| Ok((row.text(0)?, row.text(1)?)))
                 .collect()
+        })
+    }
+
+    pub fn started_at(&mut self) -> Result<Timestamp> {
+        let sql = "SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint";
+        attempt("query the server", || timestamp(&self.connection.query(sql, &[])?.only()?, 0))
+    }
+
+    /// Nothing if summarize_wal is off. Needs version 17.
+    pub fn summarizer(&mut self) -> Result<Option<Summarizer>> {
+        attempt("ask the WAL summarizer", || {
+            if !self
+                .connection
+                .query("SELECT current_setting('summarize_wal')::boolean", &[])?
+                .only()?
+                .flag(0)?
+            {
+                return Ok(None);
+            }
+            let sql = "SELECT summarized_lsn, pending_lsn FROM pg_get_wal_summarizer_state()";
+            let row = self.connection.query(sql, &[])?.only()?;
+            Ok(Some(Summarizer { summarized: row.parse(0)?, pending: row.parse(1)? }))
         })
     }
 

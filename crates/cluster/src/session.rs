@@ -26,7 +26,7 @@ pub struct Stopped {
     pub tablespace_map: Vec<u8>,
 }
 
-fn timestamp(row: &Row, column: usize) -> pgclient::Result<Timestamp> {
+pub(crate) fn timestamp(row: &Row, column: usize) -> pgclient::Result<Timestamp> {
     Timestamp::from_microsecond(row.parse(column)?)
         .map_err(|error| pgclient::Error::Protocol(error.to_string()))
 }

@@ -12,6 +12,7 @@ pub mod label;
 pub mod manifest;
 pub mod page;
 pub mod relation;
+pub mod summary;
 pub mod wal;
 
 mod error;

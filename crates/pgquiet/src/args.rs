@@ -17,6 +17,7 @@ A setting comes from its flag, else from a variable (--max-rate is PGQUIET_MAX_R
 
 Exit status: 0 done and durable, 1 failed or refused, 2 wrong usage, 3 damage found.";
 
+const CONNECTION: &str = "Connection (as in psql)";
 const WATCHED: &str = "A running server to yield to (optional; as in psql)";
 
 /// PostgreSQL backup and recovery that a busy database does not feel.
@@ -43,6 +44,14 @@ pub enum Command {
     List(Common),
     /// Read back every stored byte and check it against its digest
     Verify(Verify),
+    /// Remove the backups that no rule keeps, and free their space
+    Expire(Expire),
+    /// Keep a backup from expiring
+    Pin(Pin),
+    /// Let a pinned backup expire again
+    Unpin(Pin),
+    /// After pg_upgrade, let the repository take backups of the new cluster
+    Upgrade(Upgrade),
     /// Show or change the pacing of a command that is running
     Pace(Repace),
 }
@@ -70,6 +79,12 @@ pub struct Backup {
     /// Store everything afresh
     #[arg(long)]
     pub full: bool,
+    /// How to find changed pages: auto uses WAL summaries if it can; digests reads every page
+    #[arg(long, value_enum, default_value = "auto")]
+    pub changes: Changes,
+    /// Read every page, and report those that the WAL summaries would have missed
+    #[arg(long, conflicts_with = "full")]
+    pub audit: bool,
     /// A note to show beside the backup
     #[arg(long, value_name = "TEXT", value_parser = label)]
     pub label: Option<String>,
@@ -82,7 +97,7 @@ pub struct Backup {
     /// Start a new pack after this much; a killed backup loses only its last pack [default: 128MB]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub pack_size: Option<u64>,
-    #[command(flatten, next_help_heading = "Connection (as in psql)")]
+    #[command(flatten, next_help_heading = CONNECTION)]
     pub connection: Connection,
     #[command(flatten)]
     pub pacing: Pacing,
@@ -101,6 +116,9 @@ pub struct Restore {
     /// Put the tablespace that was at OLD at NEW; write \= for an = in a path
     #[arg(long, short = 'T', value_name = "OLD=NEW", value_parser = OsStringValueParser::new().try_map(tablespace_mapping))]
     pub tablespace_mapping: Vec<(PathBuf, PathBuf)>,
+    /// Overwrite a stopped directory of the same cluster, writing only the pages that differ
+    #[arg(long)]
+    pub delta: bool,
     /// Recover through all the WAL there is, or only until the cluster is consistent
     #[arg(long, value_enum, default_value = "latest")]
     pub target: Target,
@@ -133,6 +151,53 @@ pub struct Verify {
     pub watched: Connection,
     #[command(flatten)]
     pub pacing: Pacing,
+}
+
+#[derive(Args)]
+pub struct Expire {
+    #[command(flatten)]
+    pub common: Common,
+    /// Keep the N newest backups
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub keep_last: Option<u32>,
+    /// Keep the newest backup of each of the last N days that have one, in local time
+    #[arg(long, value_name = "N")]
+    pub keep_daily: Option<u32>,
+    /// The same for weeks, which begin on Monday
+    #[arg(long, value_name = "N")]
+    pub keep_weekly: Option<u32>,
+    /// The same for months
+    #[arg(long, value_name = "N")]
+    pub keep_monthly: Option<u32>,
+    /// Remove this backup whatever the rules say; may be repeated
+    #[arg(long, value_name = "ID")]
+    pub remove: Vec<BackupId>,
+    /// Show what would go and the space freed, but change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten, next_help_heading = WATCHED)]
+    pub watched: Connection,
+    #[command(flatten)]
+    pub pacing: Pacing,
+}
+
+#[derive(Args)]
+pub struct Pin {
+    #[command(flatten)]
+    pub common: Common,
+    /// The backup, as `pgquiet list` shows it
+    pub id: BackupId,
+}
+
+#[derive(Args)]
+pub struct Upgrade {
+    #[command(flatten)]
+    pub common: Common,
+    /// The new data directory, if its path here is not the one that the server reports
+    #[arg(long, short = 'D')]
+    pub pgdata: Option<PathBuf>,
+    #[command(flatten, next_help_heading = CONNECTION)]
+    pub connection: Connection,
 }
 
 #[derive(Args)]
@@ -197,6 +262,12 @@ pub struct Pacing {
 pub enum Source {
     Auto,
     Local,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Changes {
+    Auto,
+    Digests,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

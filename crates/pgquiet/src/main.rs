@@ -67,6 +67,10 @@ fn run(command: Command, console: &Console) -> anyhow::Result<Exit> {
         Command::Backup(args) => commands::backup::run(&args, &interrupt, console),
         Command::Restore(args) => commands::restore::run(&args, &interrupt, console),
         Command::List(args) => commands::list::run(&args, console),
+        Command::Expire(args) => commands::expire::run(&args, &interrupt, console),
+        Command::Pin(args) => commands::pin::run(&args, true, console),
+        Command::Unpin(args) => commands::pin::run(&args, false, console),
+        Command::Upgrade(args) => commands::upgrade::run(&args, &interrupt, console),
         Command::Pace(args) => commands::pace::run(&args, console),
         Command::Verify(args) => commands::verify::run(&args, &interrupt, console),
     }

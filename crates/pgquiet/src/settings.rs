@@ -57,6 +57,9 @@ fn variable(name: &str) -> Option<OsString> {
 }
 
 fn accept_variable(flag: Arg) -> Arg {
+    if flag.is_positional() {
+        return flag;
+    }
     let name =
         format!("PGQUIET_{}", flag.get_long().unwrap_or_default().to_uppercase().replace('-', "_"));
     let flag = if matches!(flag.get_action(), ArgAction::SetTrue) {

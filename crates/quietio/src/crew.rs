@@ -65,9 +65,8 @@ impl Crew {
             let mut state = None;
             for Assignment { task, low_priority, reply } in queue {
                 if !abandoned.load(Ordering::Relaxed) {
-                    priority::lower_computing_of_this_thread(low_priority);
                     let state = state.get_or_insert_with(|| equip(pools[node].clone()));
-                    let _ = reply.send(work(state, task));
+                    let _ = reply.send(priority::computing_low(low_priority, || work(state, task)));
                 }
             }
         };
@@ -98,9 +97,10 @@ impl Crew {
             });
             let _stop_the_others = SetOnDrop(abandoned);
             replies.into_iter().try_for_each(|started| {
-                let (outcome, _admission) = started?;
+                let (outcome, admission) = started?;
                 // A reply goes missing only when its thread panicked, and the scope passes that on.
-                consume(outcome.recv().map_err(|_| Interrupted)??)
+                let output = outcome.recv().map_err(|_| Interrupted)??;
+                priority::computing_low(admission.low_priority, || consume(output))
             })
         })
     }

@@ -5,6 +5,7 @@
 //! [`WriteWindow`], so that no flush debt builds up for somebody else's commit to pay.
 
 mod buffer;
+mod clone;
 mod crew;
 mod durable;
 mod interrupt;
@@ -17,6 +18,7 @@ mod topology;
 mod write;
 
 pub use buffer::{BUFFER_BYTES, Buffer, BufferPool};
+pub use clone::Cloner;
 pub use crew::{Crew, MAX_JOBS, default_jobs, raise_open_file_limit};
 pub use durable::{create_directories, rename_unless_present, sync_directory, with_syncers};
 pub use interrupt::{Interrupt, Interrupted};

@@ -14,11 +14,15 @@ thread_local! {
     static COMPANION: OnceCell<Option<ThreadPool>> = const { OnceCell::new() };
 }
 
-pub(crate) fn lower_computing_of_this_thread(lowered: bool) {
-    LOWERED.set(lowered);
+/// Says what [`at_low_priority`] does during `body`.
+pub(crate) fn computing_low<T>(lowered: bool, body: impl FnOnce() -> T) -> T {
+    let before = LOWERED.replace(lowered);
+    let outcome = body();
+    LOWERED.set(before);
+    outcome
 }
 
-/// Runs `compute` at low priority if this is a worker's task that the pacer wants so, and
+/// Runs `compute` at low priority if this is part of a task that the pacer wants so, and
 /// otherwise just runs it. It must take no lock and do no I/O.
 pub fn at_low_priority<T: Send>(compute: impl FnOnce() -> T + Send) -> T {
     if !LOWERED.get() {

@@ -8,7 +8,7 @@
 use std::fs::{File, Metadata};
 use std::io::{self, IoSliceMut};
 use std::num::NonZeroU64;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -50,7 +50,10 @@ impl Reader {
     }
 
     pub fn open(&self, path: &Path) -> io::Result<SourceFile> {
-        let file = open_without_atime(path, 0)?;
+        self.adopt(open_without_atime(path, 0)?)
+    }
+
+    pub fn adopt(&self, file: File) -> io::Result<SourceFile> {
         let metadata = file.metadata()?;
         // Read-ahead past a range would fetch pages that another worker reads directly.
         let _ = rustix::fs::fadvise(&file, 0, None, Advice::Random);
@@ -80,6 +83,12 @@ pub struct SourceFile {
     by_residency: AtomicBool,
     read_through_cache: AtomicBool,
     warm_when_noted: Mutex<Vec<bool>>,
+}
+
+impl AsFd for SourceFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
 }
 
 impl SourceFile {

@@ -199,7 +199,10 @@ impl Appender {
         self.write_pending(self.pending.len())?;
         self.window.drain()?;
         self.file.set_len(self.written)?;
-        self.file.sync_all()
+        self.file.sync_all()?;
+        // A page that was still busy when its range was dropped can go now.
+        let _ = rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed);
+        Ok(())
     }
 
     fn write_pending(&mut self, length: usize) -> io::Result<()> {

@@ -5,18 +5,24 @@
 
 use std::collections::BTreeSet;
 
+use serde::Deserialize;
+use serde_json::{Value, json};
+
 use crate::draft::unfinished_name;
 use crate::error::split_damage;
+use crate::marks::{CONDEMNED, PINS};
 use crate::{BackupId, Damage, Error, Repository, Result, Root, record};
 
 pub(crate) const ROOTS: &str = "backups";
 pub(crate) const SPARE_ROOTS: &str = "spares";
+const REVOKED: &str = "revoked";
 
 pub struct Catalog {
     /// Oldest first.
     pub backups: Vec<Listed>,
     /// Damage that belongs to no backup.
     pub damage: Vec<Damage>,
+    pub pinned: BTreeSet<BackupId>,
 }
 
 pub struct Listed {
@@ -48,8 +54,9 @@ impl Listed {
 impl Repository {
     pub fn catalog(&self) -> Result<Catalog> {
         let damage = self.check_header()?.into_iter().collect();
-        let mut backups =
-            self.backup_ids()?.into_iter().map(|id| self.listed(id)).collect::<Result<Vec<_>>>()?;
+        let mut backups = (self.backup_ids()?.into_iter())
+            .filter_map(|id| self.listed(id).transpose())
+            .collect::<Result<Vec<_>>>()?;
         backups.sort_by_key(|listed| listed.root.as_ref().map(|root| root.stopped_at));
         // A backup with no readable root has only its id's time, which is too coarse to compare
         // with the server's clock. It goes after every backup that did not begin later.
@@ -59,7 +66,7 @@ impl Repository {
                 backups.iter().rposition(|other| other.id.began_at() <= listed.id.began_at());
             backups.insert(before.map_or(0, |position| position + 1), listed);
         }
-        Ok(Catalog { backups, damage })
+        Ok(Catalog { backups, damage, pinned: PINS.all(self)? })
     }
 
     pub(crate) fn ids_under(&self, prefix: &str) -> Result<BTreeSet<BackupId>> {
@@ -75,26 +82,63 @@ impl Repository {
         Ok(&self.ids_under(ROOTS)? | &self.ids_under(SPARE_ROOTS)?)
     }
 
-    pub(crate) fn listed(&self, id: BackupId) -> Result<Listed> {
-        let first = self.root_under(ROOTS, id)?;
-        // The spare is stored between the root and the removal of this marker.
-        let spare_is_due = !record::exists(self.store(), &unfinished_name(id))?
-            || record::exists(self.store(), &format!("{SPARE_ROOTS}/{id}"))?;
-        let spare = self.root_under(SPARE_ROOTS, id)?;
-        let damage = [first.as_ref().err(), spare.as_ref().err().filter(|_| spare_is_due)];
-        Ok(Listed {
+    /// Nothing if there is no such backup, or no longer.
+    pub(crate) fn listed(&self, id: BackupId) -> Result<Option<Listed>> {
+        // The spare is stored just before the removal of one marker, and deleted just after the
+        // other one is stored. A backup or an expiry may be doing either while we look.
+        let is_changing = || -> Result<bool> {
+            Ok(record::exists(self.store(), &unfinished_name(id))? || CONDEMNED.is_on(self, id)?)
+        };
+        let was_changing = is_changing()?;
+        let [spare, first] = [SPARE_ROOTS, ROOTS].map(|prefix| self.root_under(prefix, id));
+        let missing = |prefix: &str| Damage {
+            object: format!("{prefix}/{id}"),
+            problem: "is missing".into(),
+        };
+        let (first, spare) = match (first?, spare?) {
+            (None, None) => return Ok(None),
+            (Some(first), None) if was_changing || is_changing()? => (first, None),
+            (None, _) | (_, None) if !self.backup_ids()?.contains(&id) => return Ok(None),
+            (first, spare) => (
+                first.unwrap_or_else(|| Err(missing(ROOTS))),
+                Some(spare.unwrap_or_else(|| Err(missing(SPARE_ROOTS)))),
+            ),
+        };
+        let copies = || [Some(&first), spare.as_ref()].into_iter().flatten();
+        Ok(Some(Listed {
             id,
-            damage: damage.into_iter().flatten().cloned().collect(),
-            root: first.or(spare).ok(),
-        })
+            damage: copies().filter_map(|copy| copy.as_ref().err()).cloned().collect(),
+            root: copies().find_map(|copy| copy.as_ref().ok()).cloned(),
+        }))
     }
 
-    fn root_under(&self, prefix: &str, id: BackupId) -> Result<std::result::Result<Root, Damage>> {
+    pub(crate) fn root_of(&self, id: BackupId) -> Result<Option<Root>> {
+        Ok(self.listed(id)?.and_then(|listed| listed.root))
+    }
+
+    /// Takes the name of a backup's root, so that its writer can never publish it. This changes
+    /// nothing if the root is there already.
+    pub(crate) fn revoke(&self, id: BackupId) -> Result<()> {
+        record::put(self.store(), &format!("{ROOTS}/{id}"), &json!({ REVOKED: true })).map(drop)
+    }
+
+    fn root_under(
+        &self,
+        prefix: &str,
+        id: BackupId,
+    ) -> Result<Option<std::result::Result<Root, Damage>>> {
         let name = format!("{prefix}/{id}");
-        split_damage(record::get::<Root>(self.store(), &name).and_then(|root| match root {
-            Some(root) if root.id == id && !root.wal_ranges.is_empty() => Ok(root),
-            Some(_) => Err(Error::damaged(name, "is not this backup's root")),
-            None => Err(Error::damaged(name, "is missing")),
-        }))
+        let read = || {
+            let found = record::get::<Value>(self.store(), &name)?;
+            let Some(fields) = found.filter(|fields| fields[REVOKED] != true) else {
+                return Ok(None);
+            };
+            match Root::deserialize(fields) {
+                Ok(root) if root.id == id && !root.wal_ranges.is_empty() => Ok(Some(root)),
+                Ok(_) => Err(Error::damaged(&name, "is not this backup's root")),
+                Err(error) => Err(Error::damaged(&name, format!("is malformed: {error}"))),
+            }
+        };
+        Ok(split_damage(read())?.transpose())
     }
 }

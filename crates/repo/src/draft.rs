@@ -11,10 +11,13 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use crate::catalog::{ROOTS, SPARE_ROOTS};
+use crate::error::split_damage;
+use crate::pack_cache::list_packs;
 use crate::record::{self, Empty};
-use crate::{BackupId, Error, Leftovers, PackId, Repository, Result, Root};
+use crate::{BackupId, Damage, Error, Lease, Leftovers, PackId, Repository, Result, Root};
 
 pub(crate) const UNFINISHED: &str = "unfinished";
+pub(crate) const CLAIMS: &str = "claims";
 
 pub(crate) fn unfinished_name(id: BackupId) -> String {
     format!("{UNFINISHED}/{id}")
@@ -25,7 +28,7 @@ fn packs_prefix(writer: BackupId) -> String {
 }
 
 fn claim_name(writer: BackupId, claimer: BackupId) -> String {
-    format!("claims/{writer}/{claimer}")
+    format!("{CLAIMS}/{writer}/{claimer}")
 }
 
 pub struct Draft<'repository> {
@@ -36,13 +39,26 @@ pub struct Draft<'repository> {
     /// With their sizes.
     sealed: Mutex<BTreeMap<PackId, u64>>,
     claimed: Mutex<BTreeMap<PackId, u64>>,
+    pub(crate) footing: Mutex<EarlierPacks>,
     publishing: AtomicBool,
+    pub(crate) lease: Lease,
+}
+
+/// What is known of the earlier backups' packs that this one has met.
+#[derive(Default)]
+pub(crate) struct EarlierPacks {
+    marked: BTreeSet<PackId>,
+    is_sound: BTreeMap<PackId, bool>,
+    pub shunned: BTreeSet<Damage>,
 }
 
 impl<'repository> Draft<'repository> {
     pub fn begin(repository: &'repository Repository, pack_bytes: u64) -> Result<Self> {
         repository.store().discard_abandoned_uploads()?;
-        let id = BackupId::generate();
+        let lease = Lease::take(repository, true, &[])?;
+        let id = lease.id();
+        let footing =
+            EarlierPacks { marked: repository.damage_marks()?, ..EarlierPacks::default() };
         if !record::put(repository.store(), &unfinished_name(id), &Empty {})? {
             return Err(Error::Interfered(unfinished_name(id)));
         }
@@ -54,7 +70,9 @@ impl<'repository> Draft<'repository> {
             packs_started: AtomicU32::new(0),
             sealed,
             claimed,
+            footing: Mutex::new(footing),
             publishing: AtomicBool::new(false),
+            lease,
         })
     }
 
@@ -78,6 +96,23 @@ impl<'repository> Draft<'repository> {
         self.sealed.lock().expect("no holder panics").values().sum()
     }
 
+    pub(crate) fn may_build_on(&self, pack: PackId) -> Result<bool> {
+        let mut footing = self.footing.lock().expect("no holder panics");
+        if let Some(&is_sound) = footing.is_sound.get(&pack) {
+            return Ok(is_sound);
+        }
+        let doubt = self.repository.doubt(pack, &footing.marked)?;
+        footing.is_sound.insert(pack, doubt.is_none());
+        footing.shunned.extend(doubt.clone());
+        Ok(doubt.is_none())
+    }
+
+    /// Notes damage to an earlier backup, which is no reason for this one to fail.
+    pub(crate) fn shun_damage<T>(&self, outcome: Result<T>) -> Result<Option<T>> {
+        let note = |damage| self.footing.lock().expect("no holder panics").shunned.insert(damage);
+        Ok(split_damage(outcome)?.map_err(note).ok())
+    }
+
     /// Claims the packs of every unfinished backup.
     pub fn claim_leftovers(&self) -> Result<Leftovers<'repository>> {
         let store = self.repository.store();
@@ -85,7 +120,7 @@ impl<'repository> Draft<'repository> {
         for other in
             self.repository.ids_under(UNFINISHED)?.into_iter().filter(|&other| other != self.id)
         {
-            if let Some(root) = self.repository.listed(other)?.root {
+            if let Some(root) = self.repository.root_of(other)? {
                 // It was stopped after its root was stored, so it is a whole backup.
                 self.repository.complete(&root)?;
             } else if !self.repository.packs_of(other)?.is_empty() {
@@ -95,13 +130,22 @@ impl<'repository> Draft<'repository> {
                 }
             }
         }
-        Leftovers::in_packs(self.repository, claimed.keys().copied())
+        let marked = self.repository.damage_marks()?;
+        Leftovers::in_packs(
+            self.repository,
+            claimed.keys().copied().filter(|pack| !marked.contains(pack)),
+        )
     }
 
     /// Makes the backup real.
     pub fn publish(&self, root: &Root) -> Result<()> {
         let store = self.repository.store();
+        let name = format!("{ROOTS}/{}", self.id);
+        if record::exists(store, &name)? {
+            return Err(Error::LostLease);
+        }
         self.secure_packs()?;
+        self.check_footing()?;
         // A draft that claimed our packs removes the marker, and without it a root that has no
         // spare yet counts as damage.
         if !record::exists(store, &unfinished_name(self.id))? {
@@ -110,15 +154,32 @@ impl<'repository> Draft<'repository> {
 
         // Even a put that reports failure may have stored the root.
         self.publishing.store(true, Ordering::Relaxed);
-        let name = format!("{ROOTS}/{}", self.id);
         if !record::put(store, &name, root)? {
-            return Err(Error::Interfered(name));
+            return Err(Error::LostLease);
         }
         self.repository.complete(root)?;
         for writer in self.claimed_writers() {
-            match self.repository.listed(writer)?.root {
+            match self.repository.root_of(writer)? {
                 Some(root) => self.repository.complete(&root)?,
                 None => store.delete(&unfinished_name(writer))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Succeeds only if the earlier packs that were built on are still there, and not marked since.
+    fn check_footing(&self) -> Result<()> {
+        let footing = self.footing.lock().expect("no holder panics");
+        let marked = self.repository.damage_marks()?;
+        let listed = list_packs(self.repository.store(), None)?;
+        let present: BTreeSet<_> = listed.into_keys().map(|object| object.id).collect();
+        // A listing can miss a pack that is being rewritten, so one that is not in it is opened.
+        self.repository.packs.close_all();
+        for (&pack, _) in footing.is_sound.iter().filter(|&(_, &is_sound)| is_sound) {
+            if (marked.contains(&pack) || !present.contains(&pack))
+                && self.repository.doubt(pack, &marked)?.is_some()
+            {
+                return Err(Error::LostFooting(pack.to_string()));
             }
         }
         Ok(())
@@ -161,7 +222,7 @@ impl<'repository> Draft<'repository> {
             store.delete(&claim_name(writer, self.id))?;
         }
         store.delete(&unfinished_name(self.id))?;
-        if store.list(&format!("claims/{}", self.id))?.is_empty() {
+        if store.list(&format!("{CLAIMS}/{}", self.id))?.is_empty() {
             for pack in self.repository.packs_of(self.id)?.keys() {
                 store.delete(&pack.to_string())?;
             }
@@ -172,18 +233,17 @@ impl<'repository> Draft<'repository> {
 
 impl Repository {
     /// The steps that follow the root. They may be repeated.
-    fn complete(&self, root: &Root) -> Result<()> {
+    pub(crate) fn complete(&self, root: &Root) -> Result<()> {
         record::put(self.store(), &format!("{SPARE_ROOTS}/{}", root.id), root)?;
         Ok(self.store().delete(&unfinished_name(root.id))?)
     }
 
+    /// Only as first written: an unfinished backup's packs are not rewritten.
     fn packs_of(&self, writer: BackupId) -> Result<BTreeMap<PackId, u64>> {
-        let listed = self.store().list(&packs_prefix(writer))?;
+        let listed = list_packs(self.store(), Some(writer))?.into_iter();
         Ok(listed
-            .iter()
-            .filter_map(|pack| {
-                Some((PackId { writer, number: pack.name.parse().ok()? }, pack.size))
-            })
+            .filter(|(object, _)| object.revision == 0)
+            .map(|(object, size)| (object.id, size))
             .collect())
     }
 }

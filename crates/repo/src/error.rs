@@ -37,9 +37,26 @@ pub enum Error {
     TooNew { object: String, needs: String },
     #[error(
         "the repository belongs to another cluster: it holds {stored}, and this server is {found}\n\
-         hint: check the connection settings, or give this cluster a repository of its own"
+         hint: check the connection settings, or give this cluster a repository of its own; after pg_upgrade, run `pgquiet upgrade`"
     )]
     OtherCluster { stored: String, found: String },
+    #[error(
+        "this server, {found}, is no newer than the repository's {stored}, so it is not its upgrade\n\
+         hint: check the connection settings, or give this cluster a repository of its own"
+    )]
+    NoUpgrade { stored: String, found: String },
+    #[error(
+        "an expiry took this backup for dead and may have removed its data, so it was not stored\nhint: check this host's clock, then run the backup again"
+    )]
+    LostLease,
+    #[error(
+        "{0} went missing or was found damaged while this backup built on it, so the backup was not stored\nhint: run the backup again; it stores those pages afresh"
+    )]
+    LostFooting(String),
+    #[error(
+        "backup {0} is being expired\nhint: once that has ended, `pgquiet list` shows whether the pin came in time"
+    )]
+    BeingExpired(BackupId),
     #[error("the repository holds no backup\nhint: take one with `pgquiet backup`")]
     NoBackups,
     #[error("the repository has no backup {0}\nhint: `pgquiet list` shows what it has")]

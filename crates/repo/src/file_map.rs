@@ -1,9 +1,12 @@
 //! From a range of a file to its bytes.
 
+use std::os::fd::BorrowedFd;
+
 use quietio::{Buffer, BufferPool};
 
 use crate::batch::pieces_of;
-use crate::{Entry, Extent, FrameReader, Piece, Repository, Result, SLOT_BYTES};
+use crate::frame::Encoding;
+use crate::{Digest, Entry, Extent, FrameReader, Piece, Repository, Result, SLOT_BYTES};
 
 /// A file's extents, each with the file slot at which it ends.
 pub struct FileMap(Vec<(u64, Extent)>);
@@ -47,21 +50,18 @@ impl FrameReader<'_> {
         extents: &[Extent],
         scratch: &'a mut Buffer,
     ) -> Result<&'a [u8]> {
-        let slots_of = |first_slot: u16, slots: u16| {
-            usize::from(first_slot)..usize::from(first_slot) + usize::from(slots)
-        };
-        if let [Extent::Stored { frame, first_slot, slots }] = *extents {
-            return self.slots(frame, slots_of(first_slot, slots));
+        if let [only] = extents
+            && let Some((frame, slots)) = only.stored()
+        {
+            return self.slots(frame, slots);
         }
         let (mut stored, mut length) = (Vec::new(), 0);
-        for &extent in extents {
+        for extent in extents {
             let place = length..length + extent.slots() as usize * SLOT_BYTES;
             length = place.end;
-            match extent {
-                Extent::Stored { frame, first_slot, slots } => {
-                    stored.push((frame, slots_of(first_slot, slots), place))
-                }
-                Extent::Zeros { .. } => scratch[place].fill(0),
+            match extent.stored() {
+                Some((frame, slots)) => stored.push((frame, slots, place)),
+                None => scratch[place].fill(0),
             }
         }
         // So that each frame is decoded once, however the extents alternate.
@@ -74,6 +74,38 @@ impl FrameReader<'_> {
 }
 
 impl Repository {
+    /// The digest of each slot of `extents`, from the packs' indexes alone.
+    pub fn digests(&self, extents: &[Extent]) -> Result<Vec<Digest>> {
+        let mut digests = Vec::new();
+        for extent in extents {
+            match extent.stored() {
+                Some((frame, slots)) => {
+                    let pack = self.pack(frame.pack)?;
+                    let (info, positions) = pack.locate(frame, slots)?;
+                    digests.extend_from_slice(&info.digests[positions]);
+                }
+                None => {
+                    let zeros = Digest::of(&[0; SLOT_BYTES]);
+                    digests.extend(std::iter::repeat_n(zeros, extent.slots() as usize));
+                }
+            }
+        }
+        Ok(digests)
+    }
+
+    /// Hands over the file and offset at which an extent's bytes lie as they are, if they do.
+    pub fn with_raw_bytes<T>(
+        &self,
+        extent: Extent,
+        visit: impl FnOnce(BorrowedFd<'_>, u64) -> T,
+    ) -> Result<Option<T>> {
+        let Some((frame, slots)) = extent.stored() else { return Ok(None) };
+        let pack = self.pack(frame.pack)?;
+        let (info, positions) = pack.locate(frame, slots)?;
+        let file = pack.object.file().filter(|_| info.encoding == Encoding::Raw);
+        Ok(file.map(|file| visit(file, info.offset + (positions.start * SLOT_BYTES) as u64)))
+    }
+
     /// The whole of a small file.
     pub fn read_file(&self, entry: &Entry) -> Result<Vec<u8>> {
         let pool = BufferPool::new(1);

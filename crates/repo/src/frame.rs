@@ -8,6 +8,7 @@ use quietio::{Buffer, at_low_priority};
 use serde::{Deserialize, Serialize};
 
 use crate::RawPath;
+use crate::pack::FrameInfo;
 
 /// The unit of digests and of reuse. A file's last slot is padded with zeros.
 pub const SLOT_BYTES: usize = 8192;
@@ -95,6 +96,20 @@ pub struct Origin {
     pub slots: u16,
 }
 
+impl Origin {
+    /// Notes where the next slot of a frame came from.
+    pub fn push(origins: &mut Vec<Origin>, path: &RawPath, file_slot: u64) {
+        match origins.last_mut() {
+            Some(last)
+                if last.file_slot + u64::from(last.slots) == file_slot && last.path == *path =>
+            {
+                last.slots += 1
+            }
+            _ => origins.push(Origin { path: path.clone(), file_slot, slots: 1 }),
+        }
+    }
+}
+
 pub struct EncodedFrame {
     buffer: Buffer,
     stored: Range<usize>,
@@ -104,6 +119,13 @@ pub struct EncodedFrame {
 }
 
 impl EncodedFrame {
+    /// A frame that is carried over as it was stored.
+    pub(crate) fn copied(mut buffer: Buffer, stored: &[u8], info: &FrameInfo) -> Self {
+        buffer[..stored.len()].copy_from_slice(stored);
+        let (digests, origins) = (info.digests.clone(), info.origins.clone());
+        EncodedFrame { buffer, stored: 0..stored.len(), encoding: info.encoding, digests, origins }
+    }
+
     pub(crate) fn stored(&self) -> &[u8] {
         &self.buffer[self.stored.clone()]
     }

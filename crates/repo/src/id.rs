@@ -93,7 +93,37 @@ impl fmt::Display for PackId {
     }
 }
 
-/// Says where a frame was first written, and stays the same if it is ever moved.
+/// One of the objects that may hold a pack: the first, or a rewrite with less in it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PackObject {
+    pub id: PackId,
+    pub revision: u32,
+}
+
+impl PackObject {
+    pub fn first(id: PackId) -> Self {
+        PackObject { id, revision: 0 }
+    }
+
+    pub fn parse(name: &str) -> Option<Self> {
+        let (writer, rest) = name.strip_prefix("packs/")?.split_once('/')?;
+        let (number, revision) = rest.split_once('.').unwrap_or((rest, "0"));
+        let id = PackId { writer: writer.parse().ok()?, number: number.parse().ok()? };
+        Some(PackObject { id, revision: revision.parse().ok()? })
+            .filter(|object| object.to_string() == name)
+    }
+}
+
+impl fmt::Display for PackObject {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.revision {
+            0 => self.id.fmt(out),
+            revision => write!(out, "{}.{revision}", self.id),
+        }
+    }
+}
+
+/// Stays the same when its pack is rewritten.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct FrameId {
     pub pack: PackId,

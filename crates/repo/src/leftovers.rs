@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 
 use crate::error::split_damage;
-use crate::pack::FrameInfo;
 use crate::{Digest, Extent, FrameReader, PackId, PackKind, RawPath, Repository, Result};
 
 pub struct Leftovers<'repository> {
@@ -56,28 +55,31 @@ impl<'repository> Leftovers<'repository> {
         self.spans.is_empty()
     }
 
-    /// For each digest of `path` from `first_slot` on, a one-slot extent with those bytes, if any.
+    /// Fills each gap in `found`, which stands for the slots of `path` from `first_slot` on, with a
+    /// one-slot extent that has the digest wanted there.
     pub fn find(
         &self,
         reader: &mut FrameReader<'_>,
         path: &RawPath,
         first_slot: u64,
         digests: &[Digest],
-    ) -> Result<Vec<Option<Extent>>> {
+        found: &mut [Option<Extent>],
+    ) -> Result<()> {
         let wanted = first_slot..first_slot + digests.len() as u64;
         let overlaps =
             |span: &&Span| span.file_slots.start < wanted.end && wanted.start < span.file_slots.end;
-        let mut found = vec![None; digests.len()];
         for span in self.spans.get(path).into_iter().flatten().filter(overlaps) {
             let Ok(pack) = split_damage(self.repository.pack(span.pack))? else { continue };
             for frame in pack.index.frames.get(span.frames.clone()).unwrap_or_default() {
-                let matches: Vec<_> = slots_from(frame, path, &wanted)
+                let matches: Vec<_> = (frame.slots_from(path, &wanted))
                     .map(|(file_slot, frame_slot)| ((file_slot - first_slot) as usize, frame_slot))
                     .filter(|&(index, frame_slot)| {
-                        found[index].is_none() && frame.digests[frame_slot] == digests[index]
+                        let position = frame.positions(frame_slot..frame_slot + 1);
+                        found[index].is_none()
+                            && position.is_some_and(|at| frame.digests[at.start] == digests[index])
                     })
                     .collect();
-                if !matches.is_empty() && split_damage(reader.check(frame.id))?.is_ok() {
+                if !matches.is_empty() && split_damage(reader.check(&pack, frame.id))?.is_ok() {
                     for (index, frame_slot) in matches {
                         found[index] = Some(Extent::Stored {
                             frame: frame.id,
@@ -88,22 +90,6 @@ impl<'repository> Leftovers<'repository> {
                 }
             }
         }
-        Ok(found)
+        Ok(())
     }
-}
-
-/// The file slots within `wanted` that a frame holds, each with its slot in the frame.
-fn slots_from(
-    frame: &FrameInfo,
-    path: &RawPath,
-    wanted: &std::ops::Range<u64>,
-) -> impl Iterator<Item = (u64, usize)> {
-    let starts = frame.origins.iter().scan(0, |next, origin| {
-        Some((origin, std::mem::replace(next, *next + usize::from(origin.slots))))
-    });
-    starts.filter(move |(origin, _)| origin.path == *path).flat_map(|(origin, start)| {
-        let end = origin.file_slot.saturating_add(origin.slots.into());
-        (origin.file_slot.max(wanted.start)..end.min(wanted.end))
-            .map(move |slot| (slot, start + (slot - origin.file_slot) as usize))
-    })
 }

@@ -9,17 +9,25 @@ mod batch;
 mod catalog;
 mod draft;
 mod error;
+pub mod expire;
 mod file_map;
 mod frame;
+mod gatherer;
 mod id;
+mod lease;
 mod leftovers;
 mod listing;
+mod marks;
 mod pack;
+mod pack_cache;
 mod pack_reader;
+mod pack_writer;
+mod parent;
 mod raw_path;
 mod record;
 mod repository;
 mod root;
+mod slot_set;
 pub mod verify;
 
 pub use batch::{Batches, Piece, pieces_of_file};
@@ -31,11 +39,16 @@ pub use frame::{
     Compression, Digest, EncodedFrame, Encoder, FRAME_BYTES, FRAME_SLOTS, Origin, SLOT_BYTES,
     slot_digests,
 };
+pub use gatherer::{Gatherer, LOOSE_SLOTS};
 pub use id::{BackupId, FrameId, PackId};
+pub use lease::Lease;
 pub use leftovers::Leftovers;
 pub use listing::{Blob, Content, Entry, Extent, ListingWriter, push_extent};
-pub use pack::{DEFAULT_PACK_BYTES, PackKind, PackWriter};
+pub use pack::PackKind;
 pub use pack_reader::FrameReader;
+pub use pack_writer::{DEFAULT_PACK_BYTES, PackWriter};
+pub use parent::{Inheritance, Parent, ParentFiles};
 pub use raw_path::RawPath;
 pub use repository::{ClusterIdentity, Repository};
-pub use root::{CorruptFile, Listings, Root, Sizes, Source, Tablespace};
+pub use root::{Basis, CorruptFile, Lineage, Listings, Method, Root, Sizes, Source, Tablespace};
+pub use slot_set::SlotSet;

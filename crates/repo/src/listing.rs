@@ -3,13 +3,17 @@
 //! A listing is written and read a chunk at a time. Chunks end at paths chosen by their hash, so
 //! adding or changing a file leaves the other chunks as they were.
 
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+
 use quietio::BufferPool;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::error::split_damage;
 use crate::{
-    Compression, Digest, Encoder, Error, FRAME_BYTES, FrameId, FrameReader, PackWriter, RawPath,
-    Repository, Result, SLOT_BYTES,
+    Compression, Damage, Digest, Encoder, Error, FRAME_BYTES, FrameId, FrameReader, PackId,
+    PackWriter, Parent, RawPath, Repository, Result, Root, SLOT_BYTES,
 };
 
 /// Extents and entries together. It keeps a chunk of large files to about one frame.
@@ -36,6 +40,16 @@ pub enum Extent {
 }
 
 impl Extent {
+    pub fn slot(frame: FrameId, slot: usize) -> Self {
+        Extent::Stored { frame, first_slot: slot as u16, slots: 1 }
+    }
+
+    /// The frame and its slots, unless this is zeros.
+    pub fn stored(self) -> Option<(FrameId, Range<usize>)> {
+        let Extent::Stored { frame, first_slot, slots } = self else { return None };
+        Some((frame, usize::from(first_slot)..usize::from(first_slot) + usize::from(slots)))
+    }
+
     pub fn slots(self) -> u64 {
         match self {
             Extent::Stored { slots, .. } => slots.into(),
@@ -99,6 +113,17 @@ impl Blob {
         value.flatten().ok_or_else(|| self.damaged("holds a malformed listing"))
     }
 
+    /// Of a chunk. Every entry has a contained path, and extents that cover exactly its size.
+    pub(crate) fn entries(&self, reader: &mut FrameReader<'_>) -> Result<Vec<Entry>> {
+        let entries: Vec<Entry> = self.read(reader)?;
+        match entries.iter().find(|entry| !entry.is_sound()) {
+            Some(Entry { path, .. }) => {
+                Err(self.damaged(format!("lists {path:?} with an unsafe path or a wrong map")))
+            }
+            None => Ok(entries),
+        }
+    }
+
     fn damaged(&self, problem: impl Into<String>) -> Error {
         Error::damaged(
             self.frames.first().map_or("a backup".into(), |frame| frame.pack.to_string()),
@@ -115,6 +140,7 @@ pub struct ListingWriter<'draft> {
     pending: Vec<Entry>,
     pending_items: usize,
     chunks: Vec<Blob>,
+    already_stored: HashMap<Digest, Blob>,
 }
 
 impl<'draft> ListingWriter<'draft> {
@@ -127,7 +153,15 @@ impl<'draft> ListingWriter<'draft> {
             pending: Vec::new(),
             pending_items: 0,
             chunks: Vec::new(),
+            already_stored: HashMap::new(),
         }
+    }
+
+    /// Chunks that come out the same as one of the parent's are then not stored again.
+    pub fn build_on(&mut self, parent: &Parent<'_>) -> Result<()> {
+        self.already_stored =
+            parent.sound_chunks()?.into_iter().map(|chunk| (chunk.digest, chunk)).collect();
+        Ok(())
     }
 
     pub fn add(&mut self, entry: Entry) -> Result<()> {
@@ -167,14 +201,14 @@ impl<'draft> ListingWriter<'draft> {
     fn write(&mut self, value: &impl Serialize) -> Result<Blob> {
         let bytes =
             postcard::to_stdvec(value).expect("a listing has nothing that cannot be encoded");
+        let digest = Digest::of(&bytes);
+        if let Some(blob) = self.already_stored.get(&digest) {
+            return Ok(blob.clone());
+        }
         let frames = bytes
             .chunks(FRAME_BYTES)
             .map(|part| self.packs.append(self.encoder.encode_bytes(self.pool.take(), part)));
-        Ok(Blob {
-            length: bytes.len() as u64,
-            digest: Digest::of(&bytes),
-            frames: frames.collect::<Result<_>>()?,
-        })
+        Ok(Blob { length: bytes.len() as u64, digest, frames: frames.collect::<Result<_>>()? })
     }
 }
 
@@ -183,23 +217,59 @@ impl Repository {
         listing.read(&mut FrameReader::new(self, &BufferPool::new(1)))
     }
 
-    /// Every entry has a contained path, and extents that cover exactly its size.
     pub fn entries<'a>(
         &'a self,
         listing: &Blob,
     ) -> Result<impl Iterator<Item = Result<Entry>> + Send + use<'a>> {
         let mut reader = FrameReader::new(self, &BufferPool::new(1));
-        let mut read = move |chunk: Blob| {
-            let entries: Vec<Entry> = chunk.read(&mut reader)?;
-            match entries.iter().find(|entry| !entry.is_sound()) {
-                Some(entry) => Err(chunk
-                    .damaged(format!("lists {:?} with an unsafe path or a wrong map", entry.path))),
-                None => Ok(entries),
+        Ok(self.chunks(listing)?.into_iter().flat_map(move |chunk| {
+            match chunk.entries(&mut reader) {
+                Ok(entries) => entries.into_iter().map(Ok).collect(),
+                Err(error) => vec![Err(error)],
             }
-        };
-        Ok(self.chunks(listing)?.into_iter().flat_map(move |chunk| match read(chunk) {
-            Ok(entries) => entries.into_iter().map(Ok).collect(),
-            Err(error) => vec![Err(error)],
         }))
+    }
+
+    /// Visits every entry that can be read, and the damage that hides the others.
+    pub(crate) fn visit_entries(
+        &self,
+        root: &Root,
+        mut visit: impl FnMut(std::result::Result<Entry, Damage>),
+    ) -> Result<()> {
+        for listing in root.listings.all() {
+            match split_damage(self.entries(listing))? {
+                Ok(mut entries) => {
+                    entries.try_for_each(|entry| split_damage(entry).map(&mut visit))?
+                }
+                Err(damage) => visit(Err(damage)),
+            }
+        }
+        Ok(())
+    }
+
+    /// The packs that a backup needs, as far as its listings can be read, and any damage to those.
+    pub(crate) fn packs_used(&self, root: &Root) -> Result<(BTreeSet<PackId>, Option<Damage>)> {
+        let (mut packs, mut damage) = (BTreeSet::new(), None);
+        for listing in root.listings.all() {
+            let chunks = split_damage(self.chunks(listing))?.unwrap_or_default();
+            let frames = chunks.iter().chain([listing]).flat_map(|blob| &blob.frames);
+            packs.extend(frames.map(|frame| frame.pack));
+        }
+        self.visit_entries(root, |entry| match entry {
+            Ok(entry) => {
+                let stored = entry.extents().iter().filter_map(|extent| extent.stored());
+                packs.extend(stored.map(|(frame, _)| frame.pack));
+            }
+            Err(found) => damage = Some(found),
+        })?;
+        Ok((packs, damage))
+    }
+
+    /// Damage to a backup that is on record, or that shows without reading its files.
+    pub fn evident_damage(&self, root: &Root) -> Result<Option<Damage>> {
+        let (packs, damage) = self.packs_used(root)?;
+        let marked = self.damage_marks()?;
+        let found = packs.into_iter().filter_map(|pack| self.doubt(pack, &marked).transpose());
+        damage.map(Ok).into_iter().chain(found).next().transpose()
     }
 }

@@ -2,20 +2,20 @@
 //!
 //! The trailer is the index's length (32 bits, little-endian), its digest, and [`MAGIC`].
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use quietio::WriteWindow;
 use serde::{Deserialize, Serialize};
-use store::{Object, Upload};
+use store::{Object, Store, Upload};
 
 use crate::frame::Encoding;
+use crate::id::PackObject;
 use crate::{
-    Digest, Draft, EncodedFrame, Error, FRAME_SLOTS, FrameId, Origin, PackId, Result, SLOT_BYTES,
+    Digest, EncodedFrame, Error, FRAME_SLOTS, FrameId, Origin, PackId, RawPath, Result, SLOT_BYTES,
+    SlotSet,
 };
 
-pub const DEFAULT_PACK_BYTES: u64 = 128 << 20;
-/// Readers hold whole indexes, so a pack of very compressible pages ends here instead.
-const FULL_INDEX_BYTES: usize = 2 << 20;
 const LARGEST_INDEX_BYTES: u64 = 64 << 20;
 const MAGIC: &[u8; 8] = b"pgqpack1";
 const TRAILER_BYTES: u64 = 4 + 16 + 8;
@@ -44,6 +44,9 @@ pub(crate) struct FrameInfo {
     pub offset: u64,
     pub stored_bytes: u32,
     pub encoding: Encoding,
+    /// Slots that expiry has removed. The others keep their numbers, and are stored closed up.
+    pub dropped: SlotSet,
+    /// One for each slot that is stored.
     pub digests: Vec<Digest>,
     pub origins: Vec<Origin>,
 }
@@ -51,6 +54,43 @@ pub(crate) struct FrameInfo {
 impl FrameInfo {
     pub fn end(&self) -> u64 {
         self.offset.saturating_add(self.stored_bytes.into())
+    }
+
+    /// The slots that are stored.
+    pub fn slots(&self) -> SlotSet {
+        SlotSet::of(0..self.digests.len() + self.dropped.len()) - self.dropped
+    }
+
+    /// Where a run of slots is among the stored ones, if all of it is.
+    pub fn positions(&self, slots: Range<usize>) -> Option<Range<usize>> {
+        let start = (self.slots() & SlotSet::of(0..slots.start)).len();
+        let is_stored =
+            slots.end <= FRAME_SLOTS && self.slots().includes(SlotSet::of(slots.clone()));
+        is_stored.then(|| start..start + slots.len())
+    }
+
+    /// The stored slots that were read from `file_slots` of `path`: each one's slot in the file
+    /// and in the frame.
+    pub fn slots_from(
+        &self,
+        path: &RawPath,
+        file_slots: &Range<u64>,
+    ) -> impl Iterator<Item = (u64, usize)> {
+        let starts = self.origins.iter().scan(0, |next, origin| {
+            Some((origin, std::mem::replace(next, *next + usize::from(origin.slots))))
+        });
+        let pairs = starts.flat_map(move |(origin, start)| {
+            let end = origin.file_slot.saturating_add(origin.slots.into());
+            let wanted = origin.file_slot.max(file_slots.start)..end.min(file_slots.end);
+            let wanted = if !wanted.is_empty() && origin.path == *path { wanted } else { 0..0 };
+            wanted.map(move |slot| (slot, start + (slot - origin.file_slot) as usize))
+        });
+        pairs.filter(|&(_, slot)| !self.dropped.contains(slot))
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        let origins = self.origins.iter().map(|origin| size_of::<Origin>() + origin.path.0.len());
+        size_of::<FrameInfo>() + size_of_val(&*self.digests) + origins.sum::<usize>()
     }
 
     fn is_sound(&self) -> bool {
@@ -61,13 +101,15 @@ impl FrameInfo {
         } else {
             stored < slots * SLOT_BYTES
         };
-        (1..=FRAME_SLOTS).contains(&slots) && size_fits && origin_slots <= slots
+        slots > 0
+            && self.slots().len() == slots
+            && size_fits
+            && origin_slots <= slots + self.dropped.len()
     }
 }
 
 impl PackIndex {
-    /// Returns the index with its stored length.
-    pub fn read(object: &dyn Object, id: PackId) -> Result<(Self, u64)> {
+    pub fn read(object: &dyn Object, id: PackId) -> Result<Self> {
         let read = |offset, length: u64| {
             object.read(offset, length as usize).map_err(|error| Error::reading(id, error))
         };
@@ -86,7 +128,7 @@ impl PackIndex {
             Ok(index) if index.id != id => {
                 Err(Error::damaged(id, format!("holds the contents of {}", index.id)))
             }
-            Ok(index) if index.is_sound(trailer_start - length) => Ok((index, length)),
+            Ok(index) if index.is_sound(trailer_start - length) => Ok(index),
             _ => Err(Error::damaged(id, "has a malformed index")),
         }
     }
@@ -108,80 +150,54 @@ impl PackIndex {
     }
 }
 
-/// Appends frames to a backup's packs, starting a new pack whenever one is full.
-pub struct PackWriter<'draft> {
-    draft: &'draft Draft<'draft>,
-    kind: PackKind,
-    window: Arc<WriteWindow>,
-    open: Option<OpenPack>,
-}
-
-struct OpenPack {
+/// A pack on its way into a store.
+pub(crate) struct PackUpload {
     upload: Box<dyn Upload>,
     index: PackIndex,
-    length: u64,
-    index_bytes: usize,
+    pub length: u64,
+    pub index_memory_bytes: usize,
 }
 
-impl<'draft> PackWriter<'draft> {
-    pub fn new(draft: &'draft Draft<'draft>, kind: PackKind, window: Arc<WriteWindow>) -> Self {
-        PackWriter { draft, kind, window, open: None }
+impl PackUpload {
+    pub fn start(
+        store: &dyn Store,
+        object: PackObject,
+        kind: PackKind,
+        window: Arc<WriteWindow>,
+    ) -> Result<Self> {
+        let upload = store.create(&object.to_string(), window)?;
+        let alignment = store.clone_alignment().max(SLOT_BYTES as u32);
+        let index = PackIndex { id: object.id, kind, alignment, frames: Vec::new() };
+        Ok(PackUpload { upload, index, length: 0, index_memory_bytes: 0 })
     }
 
-    /// The frame is durable only once its pack is sealed. After an error the open pack is gone,
-    /// with all the frames in it.
-    pub fn append(&mut self, frame: EncodedFrame) -> Result<FrameId> {
-        let mut pack = self.open.take().map_or_else(|| self.start(), Ok)?;
-        let alignment =
-            if frame.encoding == Encoding::Raw { pack.index.alignment.into() } else { 1 };
-        let offset = pack.length.next_multiple_of(alignment);
-        pack.upload.append(&vec![0; (offset - pack.length) as usize])?;
-        pack.upload.append(frame.stored())?;
+    pub fn next_frame(&self) -> FrameId {
+        FrameId { pack: self.index.id, ordinal: self.index.frames.len() as u32 }
+    }
 
-        let id = FrameId { pack: pack.index.id, ordinal: pack.index.frames.len() as u32 };
+    pub fn append(&mut self, id: FrameId, frame: EncodedFrame, dropped: SlotSet) -> Result<()> {
+        let alignment =
+            if frame.encoding == Encoding::Raw { self.index.alignment.into() } else { 1 };
+        let offset = self.length.next_multiple_of(alignment);
+        self.upload.append(&vec![0; (offset - self.length) as usize])?;
+        self.upload.append(frame.stored())?;
+
         let stored_bytes = frame.stored().len() as u32;
         let EncodedFrame { encoding, digests, origins, .. } = frame;
-        let origin_bytes: usize =
-            origins.iter().map(|origin| size_of::<Origin>() + origin.path.0.len()).sum();
-        pack.index_bytes += size_of::<FrameInfo>() + size_of_val(&*digests) + origin_bytes;
-        pack.index.frames.push(FrameInfo { id, offset, stored_bytes, encoding, digests, origins });
-        pack.length = offset + u64::from(stored_bytes);
-
-        let is_full = pack.length >= self.draft.pack_bytes || pack.index_bytes >= FULL_INDEX_BYTES;
-        self.open = Some(pack);
-        if is_full {
-            self.seal()?;
-        }
-        Ok(id)
-    }
-
-    /// Makes every frame appended so far durable.
-    pub fn seal(&mut self) -> Result<()> {
-        let Some(OpenPack { mut upload, index, length, .. }) = self.open.take() else {
-            return Ok(());
-        };
-        let mut tail =
-            postcard::to_stdvec(&index).expect("an index has nothing that cannot be encoded");
-        let (index_length, digest) = (tail.len() as u32, Digest::of(&tail));
-        tail.extend([&index_length.to_le_bytes()[..], &digest.0, MAGIC].concat());
-        upload.append(&tail)?;
-        if !upload.finish()? {
-            return Err(Error::Interfered(index.id.to_string()));
-        }
-        self.draft.note_sealed(index.id, length + tail.len() as u64);
+        let info = FrameInfo { id, offset, stored_bytes, encoding, dropped, digests, origins };
+        self.length = info.end();
+        self.index_memory_bytes += info.memory_bytes();
+        self.index.frames.push(info);
         Ok(())
     }
 
-    fn start(&self) -> Result<OpenPack> {
-        let id = self.draft.next_pack();
-        let store = self.draft.repository.store();
-        let upload = store.create(&id.to_string(), Arc::clone(&self.window))?;
-        let alignment = store.clone_alignment().max(SLOT_BYTES as u32);
-        Ok(OpenPack {
-            upload,
-            index: PackIndex { id, kind: self.kind, alignment, frames: Vec::new() },
-            length: 0,
-            index_bytes: 0,
-        })
+    /// Makes the pack durable and returns its size, or nothing if its name is taken.
+    pub fn finish(mut self) -> Result<Option<u64>> {
+        let mut tail =
+            postcard::to_stdvec(&self.index).expect("an index has nothing that cannot be encoded");
+        let (index_length, digest) = (tail.len() as u32, Digest::of(&tail));
+        tail.extend([&index_length.to_le_bytes()[..], &digest.0, MAGIC].concat());
+        self.upload.append(&tail)?;
+        Ok(self.upload.finish()?.then_some(self.length + tail.len() as u64))
     }
 }

@@ -1,53 +1,30 @@
 //! Reading frames. No slot leaves this file before it has been checked against its digest.
 
-use std::collections::VecDeque;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use lru::LruCache;
 use quietio::{Buffer, BufferPool, at_low_priority};
-use store::{Object, Store};
 
 use crate::frame::Encoding;
-use crate::pack::{FrameInfo, PackIndex};
-use crate::{Digest, Error, FrameId, PackId, Repository, Result, SLOT_BYTES, slot_digests};
+use crate::gatherer::GATHERED_SLOTS;
+use crate::pack::FrameInfo;
+use crate::pack_cache::Pack;
+use crate::{Digest, Error, FrameId, Repository, Result, SLOT_BYTES, slot_digests};
 
-const CACHED_INDEX_BYTES: u64 = 32 << 20;
-/// Each holds up to two descriptors.
-const CACHED_PACKS: usize = 256;
+const CACHED_SMALL_FRAMES: NonZeroUsize = NonZeroUsize::new(128).expect("it is not zero");
 
-pub(crate) struct Pack {
-    pub object: Box<dyn Object>,
-    pub index: PackIndex,
-    index_bytes: u64,
-}
+/// Decoded frames of gathered pages, shared by all workers. One such frame serves many
+/// neighbouring ranges of a file, and each range needs a frame of every backup that changed it.
+pub(crate) struct SmallFrames(Mutex<LruCache<SmallFrameKey, Arc<Mutex<Vec<u8>>>>>);
 
-/// Open packs with their indexes, the most recently used last.
-#[derive(Default)]
-pub(crate) struct PackCache(Mutex<VecDeque<Arc<Pack>>>);
+/// With the number of stored slots, which tells a pack's revisions apart.
+type SmallFrameKey = (FrameId, usize);
 
-impl PackCache {
-    pub fn get(&self, store: &dyn Store, id: PackId) -> Result<Arc<Pack>> {
-        let mut packs = self.0.lock().expect("no holder panics");
-        let cached = packs
-            .iter()
-            .rposition(|pack| pack.index.id == id)
-            .and_then(|position| packs.remove(position));
-        let pack = match cached {
-            Some(pack) => pack,
-            None => {
-                while packs.len() >= CACHED_PACKS
-                    || packs.iter().map(|pack| pack.index_bytes).sum::<u64>() > CACHED_INDEX_BYTES
-                {
-                    packs.pop_front();
-                }
-                let object =
-                    store.open(&id.to_string()).map_err(|error| Error::reading(id, error))?;
-                let (index, index_bytes) = PackIndex::read(&*object, id)?;
-                Arc::new(Pack { object, index, index_bytes })
-            }
-        };
-        packs.push_back(Arc::clone(&pack));
-        Ok(pack)
+impl Default for SmallFrames {
+    fn default() -> Self {
+        SmallFrames(Mutex::new(LruCache::new(CACHED_SMALL_FRAMES)))
     }
 }
 
@@ -70,6 +47,15 @@ fn damaged_frame(id: FrameId, problem: &str) -> Error {
     Error::damaged(id.pack, format!("has a frame, number {}, that {problem}", id.ordinal))
 }
 
+fn in_bytes(slots: &Range<usize>) -> Range<usize> {
+    slots.start * SLOT_BYTES..slots.end * SLOT_BYTES
+}
+
+fn checked<'a>(bytes: &'a [u8], info: &FrameInfo, positions: Range<usize>) -> Result<&'a [u8]> {
+    let matches = slot_digests(bytes) == info.digests[positions];
+    matches.then_some(bytes).ok_or_else(|| damaged_frame(info.id, "does not match its digests"))
+}
+
 impl<'repository> FrameReader<'repository> {
     pub fn new(repository: &'repository Repository, pool: &BufferPool) -> Self {
         let zstd = zstd::bulk::Decompressor::new()
@@ -78,54 +64,76 @@ impl<'repository> FrameReader<'repository> {
     }
 
     pub fn slots(&mut self, id: FrameId, slots: Range<usize>) -> Result<&[u8]> {
-        if self.loaded.as_ref().is_none_or(|loaded| loaded.id != id) {
-            self.load(id)?;
+        let pack = self.repository.pack(id.pack)?;
+        let (info, positions) = pack.locate(id, slots)?;
+        if info.digests.len() > GATHERED_SLOTS || positions.len() == info.digests.len() {
+            return self.stored_slots(&pack, info, positions);
         }
-        let loaded = self.loaded.as_ref().expect("it was just loaded");
-        let info = loaded.pack.index.frame(id)?;
-        let digests = info
-            .digests
-            .get(slots.clone())
-            .ok_or_else(|| damaged_frame(id, "is shorter than a listing says"))?;
-        let content = if info.encoding == Encoding::Raw {
-            &self.stored[loaded.stored.clone()]
-        } else {
-            &self.decoded[..]
+        let shared = {
+            let mut frames = self.repository.small_frames.0.lock().expect("no holder panics");
+            Arc::clone(frames.get_or_insert((id, info.digests.len()), Arc::default))
         };
-        let bytes = &content[slots.start * SLOT_BYTES..slots.end * SLOT_BYTES];
-        if slot_digests(bytes) != digests {
-            return Err(damaged_frame(id, "does not match its digests"));
+        let mut content = shared.lock().expect("no holder panics");
+        if content.is_empty() {
+            content.extend_from_slice(self.content(&pack, info)?);
         }
-        Ok(bytes)
+        self.loaded = None;
+        let bytes = &mut self.decoded[..positions.len() * SLOT_BYTES];
+        bytes.copy_from_slice(&content[in_bytes(&positions)]);
+        drop(content);
+        checked(bytes, info, positions)
+    }
+
+    /// `positions` counts among the slots that this revision of the pack stores.
+    pub(crate) fn stored_slots(
+        &mut self,
+        pack: &Arc<Pack>,
+        info: &FrameInfo,
+        positions: Range<usize>,
+    ) -> Result<&[u8]> {
+        checked(&self.content(pack, info)?[in_bytes(&positions)], info, positions)
     }
 
     pub(crate) fn whole(&mut self, id: FrameId) -> Result<&[u8]> {
-        let slots = self.repository.pack_holding(id)?.index.frame(id)?.digests.len();
-        self.slots(id, 0..slots)
+        let pack = self.repository.pack(id.pack)?;
+        let info = pack.index.frame(id)?;
+        self.stored_slots(&pack, info, 0..info.digests.len())
     }
 
-    /// Checks every stored byte of a frame as well as what they decode to: a compressed frame has
-    /// bits that decoding ignores, and a change in those is still a sign of a failing disk.
-    pub fn check(&mut self, id: FrameId) -> Result<()> {
-        self.whole(id)?;
-        let loaded = self.loaded.as_ref().expect("it was just loaded");
-        match loaded.pack.index.frame(id)?.encoding {
-            Encoding::Lz4(digest) | Encoding::Zstd(digest)
-                if digest != Digest::of(&self.stored[loaded.stored.clone()]) =>
-            {
+    /// Checks every stored byte of a frame as well as what they decode to, and returns them. A
+    /// compressed frame has bits that decoding ignores, and a change in those is still a sign of a
+    /// failing disk.
+    pub(crate) fn check(&mut self, pack: &Arc<Pack>, id: FrameId) -> Result<&[u8]> {
+        let info = pack.index.frame(id)?;
+        self.stored_slots(pack, info, 0..info.digests.len())?;
+        let stored = &self.stored[self.loaded.as_ref().expect("it was just loaded").stored.clone()];
+        match info.encoding {
+            Encoding::Lz4(digest) | Encoding::Zstd(digest) if digest != Digest::of(stored) => {
                 Err(damaged_frame(id, "does not match its digest"))
             }
-            _ => Ok(()),
+            _ => Ok(stored),
         }
     }
 
-    fn load(&mut self, id: FrameId) -> Result<()> {
-        self.loaded = None;
-        let pack = self.repository.pack_holding(id)?;
-        let info: &FrameInfo = pack.index.frame(id)?;
+    /// Decoded, but not checked.
+    fn content(&mut self, pack: &Arc<Pack>, info: &FrameInfo) -> Result<&[u8]> {
+        let is_loaded = |loaded: &Loaded| loaded.id == info.id && Arc::ptr_eq(&loaded.pack, pack);
+        let loaded = match self.loaded.take().filter(is_loaded) {
+            Some(loaded) => loaded,
+            None => Loaded { id: info.id, pack: Arc::clone(pack), stored: self.load(pack, info)? },
+        };
+        let stored = self.loaded.insert(loaded).stored.clone();
+        Ok(match info.encoding {
+            Encoding::Raw => &self.stored[stored],
+            _ => &self.decoded[..info.digests.len() * SLOT_BYTES],
+        })
+    }
+
+    /// Returns where in its buffer the stored bytes are.
+    fn load(&mut self, pack: &Pack, info: &FrameInfo) -> Result<Range<usize>> {
         let stored =
             (pack.object.read_into(&mut self.stored, info.offset, info.stored_bytes as usize))
-                .map_err(|error| Error::reading(id.pack, error))?;
+                .map_err(|error| Error::reading(info.id.pack, error))?;
         let (input, output) =
             (&self.stored[stored.clone()], &mut self.decoded[..info.digests.len() * SLOT_BYTES]);
         let length = match info.encoding {
@@ -137,10 +145,8 @@ impl<'repository> FrameReader<'repository> {
                 at_low_priority(|| self.zstd.decompress_to_buffer(input, output).ok())
             }
         };
-        if length != Some(output.len()) {
-            return Err(damaged_frame(id, "cannot be decoded"));
-        }
-        self.loaded = Some(Loaded { id, pack, stored });
-        Ok(())
+        (length == Some(output.len()))
+            .then_some(stored)
+            .ok_or_else(|| damaged_frame(info.id, "cannot be decoded"))
     }
 }

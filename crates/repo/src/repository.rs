@@ -11,9 +11,10 @@ use serde::{Deserialize, Serialize};
 use store::{FolderStore, Store};
 
 use crate::error::split_damage;
-use crate::pack_reader::{Pack, PackCache};
+use crate::pack_cache::{Pack, PackCache};
+use crate::pack_reader::SmallFrames;
 use crate::record::{self, Empty};
-use crate::{Damage, Error, FrameId, PackId, Result};
+use crate::{Damage, Error, PackId, Result};
 
 const HEADER: &str = "repository";
 const GENERATIONS: &str = "generations";
@@ -55,8 +56,9 @@ impl fmt::Display for ClusterIdentity {
 }
 
 pub struct Repository {
-    store: Box<dyn Store>,
-    packs: PackCache,
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) packs: PackCache,
+    pub(crate) small_frames: SmallFrames,
 }
 
 impl Repository {
@@ -66,7 +68,11 @@ impl Repository {
     }
 
     pub fn in_store(store: Box<dyn Store>) -> Self {
-        Repository { store, packs: PackCache::default() }
+        Repository {
+            store: store.into(),
+            packs: PackCache::default(),
+            small_frames: SmallFrames::default(),
+        }
     }
 
     pub(crate) fn store(&self) -> &dyn Store {
@@ -75,11 +81,6 @@ impl Repository {
 
     pub(crate) fn pack(&self, id: PackId) -> Result<Arc<Pack>> {
         self.packs.get(self.store(), id)
-    }
-
-    /// The one place that turns a frame's id into its whereabouts.
-    pub(crate) fn pack_holding(&self, frame: FrameId) -> Result<Arc<Pack>> {
-        self.pack(frame.pack)
     }
 
     /// Damage to the header does not keep a reader from the backups, which name their own format.
@@ -145,6 +146,26 @@ impl Repository {
             newest = stored.to_string();
         }
         Err(Error::OtherCluster { stored: newest, found: cluster.to_string() })
+    }
+
+    /// Adds a generation for the cluster that pg_upgrade made. Returns its number, and the cluster
+    /// that it follows unless it was there already.
+    pub fn upgrade(&self, cluster: &ClusterIdentity) -> Result<(u32, Option<ClusterIdentity>)> {
+        self.check_header()?;
+        match self.admit(cluster) {
+            Err(Error::OtherCluster { .. }) => {}
+            admitted => return admitted.map(|number| (number, None)),
+        }
+        let (number, newest) = self.generations()?.pop().ok_or(Error::NoBackups)?;
+        let newest = newest.map_err(Error::Unusable)?;
+        if cluster.major <= newest.major {
+            return Err(Error::NoUpgrade {
+                stored: newest.to_string(),
+                found: cluster.to_string(),
+            });
+        }
+        record::put(self.store(), &generation_name(number + 1), cluster)?;
+        Ok((self.admit(cluster)?, Some(newest)))
     }
 }
 

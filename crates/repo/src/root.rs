@@ -7,7 +7,7 @@ use pgformat::manifest::WalRange;
 use pgformat::relation::Fork;
 use serde::{Deserialize, Serialize};
 
-use crate::{BackupId, Blob, ClusterIdentity, RawPath};
+use crate::{BackupId, Blob, ClusterIdentity, Digest, RawPath};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Root {
@@ -23,6 +23,8 @@ pub struct Root {
     pub wal_ranges: Vec<WalRange>,
     pub source: Source,
     pub compression: String,
+    /// Only for display: a backup stands alone, whatever it was compared with.
+    pub basis: Option<Basis>,
     pub sizes: Sizes,
     pub listings: Listings,
     pub corrupt_files: Vec<CorruptFile>,
@@ -44,6 +46,32 @@ pub struct Source {
     /// Values that recovery needs and the configuration files may not have.
     pub settings: BTreeMap<String, String>,
     pub enabled_subscriptions: u64,
+    pub lineage: Lineage,
+}
+
+/// What lets a later backup tell that its server's past includes this backup. Positions and
+/// timeline numbers cannot: a restored or rolled-back copy passes through the same ones.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Lineage {
+    pub server_started_at: Timestamp,
+    /// Of the timeline's history file. The first timeline has none.
+    pub history_digest: Option<Digest>,
+    /// The name and time of the WAL summary that reaches the backup's start.
+    pub last_summary: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Basis {
+    pub parent: BackupId,
+    pub method: Method,
+}
+
+/// How changed pages were found.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Method {
+    Digests,
+    Summaries,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

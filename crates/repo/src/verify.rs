@@ -1,16 +1,19 @@
 //! Reads back everything that backups rely on, and says which of them any damage touches.
 //!
-//! Each pack is read once, however many backups share it. Verifying writes nothing.
+//! Each pack is read once, however many backups share it. Damaged packs are marked, so that
+//! no later backup builds on them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use quietio::{Crew, Observer};
 use serde::Serialize;
 
 use crate::error::split_damage;
+use crate::pack_cache::{Pack, list_packs};
 use crate::{
-    BackupId, CorruptFile, Damage, Entry, Error, Extent, FrameId, FrameReader, Listed, PackId,
-    RawPath, Repository, Result, Root,
+    BackupId, CorruptFile, Damage, Entry, Error, FRAME_SLOTS, FrameId, FrameReader, Listed, PackId,
+    RawPath, Repository, Result, SlotSet,
 };
 
 const MOST_NAMED_FILES: usize = 20;
@@ -67,18 +70,18 @@ impl Findings {
 /// The outcome of reading the packs.
 #[derive(Default)]
 struct Stored {
-    /// The slot count of each frame that is whole, by ordinal, and zero for any other.
-    whole_frames: BTreeMap<PackId, Vec<u8>>,
+    /// The slots of each frame that is whole, by ordinal, and none for any other.
+    whole_frames: BTreeMap<PackId, Vec<SlotSet>>,
     bytes: u64,
 }
 
 impl Stored {
-    fn holds(&self, frame: FrameId, slots: usize) -> bool {
+    fn holds(&self, frame: FrameId, slots: std::ops::Range<usize>) -> bool {
         let whole = self
             .whole_frames
             .get(&frame.pack)
             .and_then(|frames| frames.get(frame.ordinal as usize));
-        whole.is_some_and(|&count| usize::from(count) >= slots)
+        slots.end <= FRAME_SLOTS && whole.is_some_and(|whole| whole.includes(SlotSet::of(slots)))
     }
 }
 
@@ -88,11 +91,17 @@ pub fn verify(
     crew: &Crew,
     observer: &dyn Observer,
 ) -> Result<Report> {
-    let catalog = repository.catalog()?;
-    let backups = match only {
-        Some(_) => std::slice::from_ref(catalog.choose(only)?),
-        None => &catalog.backups,
+    let wanted: Vec<_> = match (only, repository.catalog()?) {
+        (Some(_), catalog) => vec![catalog.choose(only)?.id],
+        (None, catalog) => catalog.backups.iter().map(|listed| listed.id).collect(),
     };
+    // A repository that has lost all its roots must not pass for a sound one.
+    wanted.first().ok_or(Error::NoBackups)?;
+    let _lease = repository.lease(&wanted, observer);
+    let catalog = repository.catalog()?;
+    only.map(|_| catalog.choose(only)).transpose()?;
+    let backups: Vec<_> =
+        catalog.backups.iter().filter(|listed| wanted.contains(&listed.id)).collect();
     let roots = || backups.iter().filter_map(|listed| listed.root.as_ref());
     let mut findings = Findings::default();
     catalog.damage.iter().for_each(|damage| findings.note(damage, None));
@@ -106,13 +115,18 @@ pub fn verify(
     let mut packs = BTreeSet::new();
     for root in roots() {
         crew.pacer.interrupt().check()?;
-        packs.extend(packs_used(repository, root)?);
+        packs.extend(repository.packs_used(root)?.0);
     }
     let stored = read_packs(repository, &packs, crew, observer, &mut findings)?;
     let verdicts = backups
         .iter()
         .map(|listed| judge(repository, listed, &stored, &mut findings))
         .collect::<Result<_>>()?;
+    if let Err(error) = update_marks(repository, &packs, &findings) {
+        observer.warn(&format!(
+            "what was found could not be recorded, so if it is damage, take the next backup with --full: {error}"
+        ));
+    }
     Ok(Report {
         backups: verdicts,
         damaged_objects: findings.0.into_values().collect(),
@@ -120,42 +134,28 @@ pub fn verify(
     })
 }
 
-/// Visits every entry that can be read, and the damage that hides the others.
-fn visit_entries(
+/// A pack that somebody has put right again loses its mark.
+fn update_marks(
     repository: &Repository,
-    root: &Root,
-    mut visit: impl FnMut(std::result::Result<Entry, Damage>),
+    packs: &BTreeSet<PackId>,
+    findings: &Findings,
 ) -> Result<()> {
-    for listing in root.listings.all() {
-        match split_damage(repository.entries(listing))? {
-            Ok(mut entries) => entries.try_for_each(|entry| split_damage(entry).map(&mut visit))?,
-            Err(damage) => visit(Err(damage)),
+    let marked = repository.damage_marks()?;
+    packs.iter().try_for_each(|&pack| {
+        match (findings.0.contains_key(&pack.to_string()), marked.contains(&pack)) {
+            (true, false) => repository.mark_damaged(pack),
+            (false, true) => repository.unmark_damaged(pack),
+            _ => Ok(()),
         }
-    }
-    Ok(())
-}
-
-fn packs_used(repository: &Repository, root: &Root) -> Result<BTreeSet<PackId>> {
-    let mut packs = BTreeSet::new();
-    for listing in root.listings.all() {
-        let chunks = split_damage(repository.chunks(listing))?.unwrap_or_default();
-        packs.extend(
-            chunks.iter().chain([listing]).flat_map(|blob| &blob.frames).map(|frame| frame.pack),
-        );
-    }
-    visit_entries(repository, root, |entry| {
-        for extent in entry.iter().flat_map(Entry::extents) {
-            if let Extent::Stored { frame, .. } = extent {
-                packs.insert(frame.pack);
-            }
-        }
-    })?;
-    Ok(packs)
+    })
 }
 
 struct FrameCheck {
+    /// The revision that was opened, whatever an expiry does meanwhile.
+    pack: Arc<Pack>,
     frame: FrameId,
-    slots: u8,
+    slots: SlotSet,
+    stored_bytes: u32,
     /// The zeros that align the frame.
     padding: std::ops::Range<u64>,
 }
@@ -167,14 +167,10 @@ fn read_packs(
     observer: &dyn Observer,
     findings: &mut Findings,
 ) -> Result<Stored> {
-    let sizes: BTreeMap<_, _> = repository
-        .store()
-        .list("packs")?
-        .into_iter()
-        .map(|pack| (format!("packs/{}", pack.name), pack.size))
-        .collect();
+    let listed = list_packs(repository.store(), None)?.into_iter();
+    let sizes: BTreeMap<_, _> = listed.rev().map(|(object, size)| (object.id, size)).collect();
     let mut stored = Stored {
-        bytes: packs.iter().filter_map(|pack| sizes.get(&pack.to_string())).sum(),
+        bytes: packs.iter().filter_map(|pack| sizes.get(pack)).sum(),
         ..Stored::default()
     };
     observer.phase("verifying", Some(stored.bytes));
@@ -186,11 +182,9 @@ fn read_packs(
             let padding = std::mem::replace(&mut previous_end, info.end())..info.offset;
             // Paced by what it decodes to, since that is what the work follows.
             let bytes = (info.digests.len() * crate::SLOT_BYTES) as u64;
+            let (frame, slots, stored_bytes) = (info.id, info.slots(), info.stored_bytes);
             Ok((
-                Ok((
-                    FrameCheck { frame: info.id, slots: info.digests.len() as u8, padding },
-                    info.stored_bytes,
-                )),
+                Ok(FrameCheck { pack: Arc::clone(&pack), frame, slots, stored_bytes, padding }),
                 bytes,
             ))
         });
@@ -204,24 +198,23 @@ fn read_packs(
     crew.run(
         tasks,
         |pool| FrameReader::new(repository, &pool),
-        |reader, task: std::result::Result<(FrameCheck, u32), Damage>| {
-            let (check, stored_bytes) = match task {
+        |reader, task: std::result::Result<FrameCheck, Damage>| {
+            let check = match task {
                 Ok(task) => task,
                 Err(damage) => return Ok((None, Some(damage))),
             };
-            observer.advance(stored_bytes.into());
-            Ok(match split_damage(reader.check(check.frame))? {
-                Ok(()) => (
-                    Some((check.frame, check.slots)),
-                    split_damage(check_padding(repository, &check))?.err(),
-                ),
+            observer.advance(check.stored_bytes.into());
+            Ok(match split_damage(reader.check(&check.pack, check.frame))? {
+                Ok(_) => {
+                    (Some((check.frame, check.slots)), split_damage(check_padding(&check))?.err())
+                }
                 Err(damage) => (None, Some(damage)),
             })
         },
         |(whole, damage)| {
             if let Some((frame, slots)) = whole {
                 let frames = stored.whole_frames.entry(frame.pack).or_default();
-                frames.resize(frame.ordinal as usize, 0);
+                frames.resize(frame.ordinal as usize, SlotSet::default());
                 frames.push(slots);
             }
             damage.iter().for_each(|damage| findings.note(damage, None));
@@ -231,10 +224,9 @@ fn read_packs(
     Ok(stored)
 }
 
-fn check_padding(repository: &Repository, check: &FrameCheck) -> Result<()> {
+fn check_padding(check: &FrameCheck) -> Result<()> {
     let (id, length) = (check.frame.pack, check.padding.end - check.padding.start);
-    let padding =
-        repository.pack_holding(check.frame)?.object.read(check.padding.start, length as usize);
+    let padding = check.pack.object.read(check.padding.start, length as usize);
     if padding.map_err(|error| Error::reading(id, error))?.iter().any(|&byte| byte != 0) {
         return Err(Error::damaged(id, "has changed bytes between its frames"));
     }
@@ -259,11 +251,11 @@ fn judge(
     let Some(root) = &listed.root else { return Ok(verdict) };
     verdict.restorable = true;
     verdict.corrupt_files.clone_from(&root.corrupt_files);
-    visit_entries(repository, root, |entry| {
+    repository.visit_entries(root, |entry| {
         let mut file_is_whole = true;
         for extent in entry.iter().flat_map(Entry::extents) {
-            if let &Extent::Stored { frame, first_slot, slots } = extent
-                && !stored.holds(frame, usize::from(first_slot) + usize::from(slots))
+            if let Some((frame, slots)) = extent.stored()
+                && !stored.holds(frame, slots)
             {
                 file_is_whole = false;
                 findings.note(

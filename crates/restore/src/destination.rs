@@ -7,62 +7,24 @@
 //! Below the top directories, nothing is reached through a link.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use pgformat::control;
-use rustix::fs::{Mode, OFlags};
+use quietio::Observer;
+use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::{Error, Plan, Result};
+use crate::occupancy::{MARKER_PREFIX, Occupancy, WAL_DIRECTORY, names_in};
+use crate::plan::Contents;
+use crate::prune::{Kind, prune};
+use crate::{Error, Placement, Plan, Result};
 
-const MARKER_PREFIX: &str = "pgquiet_unfinished_restore_";
 const MARKER_TEXT: &str = "pgquiet has not finished restoring here. Running the restore again replaces everything in this folder.\n";
-/// A mount point's own folder, which belongs to no cluster.
-const LOST_AND_FOUND: &str = "lost+found";
+const TABLESPACE_LINKS: &str = "pg_tblspc";
 const PARENT_MODE: u32 = 0o755;
-
-pub(crate) enum Occupancy {
-    Free,
-    Unfinished { marker: String },
-    InUse,
-}
-
-fn names_in(directory: &Path) -> Result<Vec<OsString>> {
-    let names = fs::read_dir(directory).and_then(|entries| {
-        entries.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()
-    });
-    match names {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        names => Ok(names
-            .map_err(Error::file("list", directory))?
-            .into_iter()
-            .filter(|name| name != LOST_AND_FOUND)
-            .collect()),
-    }
-}
-
-impl Occupancy {
-    pub fn of(directory: &Path) -> Result<Self> {
-        let names = names_in(directory)?;
-        let marker = names
-            .iter()
-            .filter_map(|name| name.to_str())
-            .find(|name| name.starts_with(MARKER_PREFIX));
-        // Somebody may have put a cluster here since, without removing the marker.
-        let holds_cluster = [control::PATH, "postmaster.pid"]
-            .iter()
-            .any(|name| directory.join(name).symlink_metadata().is_ok());
-        Ok(match marker {
-            _ if names.is_empty() => Occupancy::Free,
-            Some(marker) if !holds_cluster => Occupancy::Unfinished { marker: marker.to_owned() },
-            _ => Occupancy::InUse,
-        })
-    }
-}
 
 pub(crate) struct Destination<'a> {
     plan: &'a Plan<'a>,
@@ -74,7 +36,7 @@ pub(crate) struct Destination<'a> {
 }
 
 fn link_path(oid: u32) -> PathBuf {
-    PathBuf::from(format!("pg_tblspc/{oid}"))
+    Path::new(TABLESPACE_LINKS).join(oid.to_string())
 }
 
 fn open_top(path: &Path) -> Result<Arc<File>> {
@@ -84,34 +46,35 @@ fn open_top(path: &Path) -> Result<Arc<File>> {
         .map_err(Error::file("create", path))
 }
 
-/// Removes everything but the marker.
-fn clear(directory: &Path, marker: &str) -> Result<()> {
-    for name in names_in(directory)?.into_iter().filter(|name| name != marker) {
-        let path = directory.join(name);
-        let is_directory = path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir());
-        if is_directory { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }
-            .map_err(Error::file("remove", &path))?;
+/// The lock lasts while the directory stays open.
+fn lock(directory: &File, path: &Path) -> Result<()> {
+    match directory.try_lock() {
+        Err(fs::TryLockError::WouldBlock) => Err(Error::refused(
+            format!("another restore is writing into {path:?}"),
+            "wait for it to end, or stop it",
+        )),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 impl<'a> Destination<'a> {
-    pub fn prepare(plan: &'a Plan<'a>) -> Result<Self> {
+    /// Marks every place, and removes from it whatever is not in `contents`.
+    pub fn prepare(
+        plan: &'a Plan<'a>,
+        contents: &Contents,
+        observer: &dyn Observer,
+    ) -> Result<Self> {
         let top = open_top(&plan.directory)?;
-        if matches!(top.try_lock(), Err(fs::TryLockError::WouldBlock)) {
-            return Err(Error::refused(
-                format!("another restore is writing into {:?}", plan.directory),
-                "wait for it to end, or stop it",
-            ));
-        }
+        lock(&top, &plan.directory)?;
         // Checked again, now that no other restore can change the answer.
-        let unfinished = plan.check_destination()?;
-        let marker = unfinished.unwrap_or_else(|| {
-            format!(
+        let occupancy = plan.check_destination()?;
+        let marker = match &occupancy {
+            Occupancy::Unfinished { marker } => marker.clone(),
+            _ => format!(
                 "{MARKER_PREFIX}{:016x}",
                 getrandom::u64().expect("the kernel supplies random numbers")
-            )
-        });
+            ),
+        };
         plan.ownership
             .apply_to_directory(&top)
             .map_err(Error::file("set the owner and mode of", &plan.directory))?;
@@ -121,35 +84,91 @@ impl<'a> Destination<'a> {
             tops: HashMap::from([(PathBuf::new(), top)]),
             made: Mutex::default(),
         };
-        destination.mark(Path::new(""))?;
-        clear(&plan.directory, &destination.marker)?;
-
-        for tablespace in &plan.tablespaces {
-            let location = tablespace.to.as_path();
-            let top = open_top(location)?;
-            // A location that other clusters use keeps its owner and mode.
-            if names_in(location)?.iter().all(|name| *name == *plan.version_directory) {
-                plan.ownership
-                    .apply_to_directory(&top)
-                    .map_err(Error::file("set the owner and mode of", location))?;
-            }
-            destination.tops.insert(link_path(tablespace.oid), top);
-            let ours = link_path(tablespace.oid).join(&plan.version_directory);
-            destination.make_directory(&ours)?;
-            destination.mark(&ours)?;
-            clear(&destination.location(&ours), &destination.marker)?;
+        if occupancy == Occupancy::InUse {
+            destination.turn_control_into_marker()?;
         }
-        destination.make_directory(Path::new("pg_tblspc"))?;
+        destination.mark(Path::new(""))?;
+        let mut cleared = vec![PathBuf::new()];
+        if let Some(link) = plan.kept_wal_link() {
+            destination.tops.insert(WAL_DIRECTORY.into(), open_top(&link)?);
+            cleared.push(WAL_DIRECTORY.into());
+        }
+        cleared.iter().try_for_each(|path| destination.clear(path, contents, observer))?;
+        destination.make_directory(Path::new(TABLESPACE_LINKS))?;
         for tablespace in &plan.tablespaces {
-            destination.link(tablespace.oid, tablespace.to.as_path())?;
+            let ours = destination.take_tablespace(tablespace)?;
+            destination.clear(&ours, contents, observer)?;
         }
         Ok(destination)
+    }
+
+    /// With one rename, the cluster that is there stops being startable and becomes ours.
+    fn turn_control_into_marker(&self) -> Result<()> {
+        let path = Path::new(control::PATH);
+        let ((global, name), top) = (split(path), self.directory(Path::new(""))?);
+        let global = self.directory(global)?;
+        let rename = || {
+            rustix::fs::renameat(&*global, name, &*top, &self.marker)?;
+            top.sync_all()?;
+            global.sync_all()
+        };
+        rename().map_err(self.failed::<io::Error>("remove", path))
+    }
+
+    /// Returns the path of this cluster's folder in the tablespace.
+    fn take_tablespace(&mut self, tablespace: &Placement) -> Result<PathBuf> {
+        let (plan, location) = (self.plan, tablespace.to.as_path());
+        let top = open_top(location)?;
+        // A location that other clusters use keeps its owner and mode.
+        if names_in(location)?.iter().all(|name| *name == *plan.version_directory) {
+            plan.ownership
+                .apply_to_directory(&top)
+                .map_err(Error::file("set the owner and mode of", location))?;
+        }
+        // First, since the link is what shows a rerun that a folder without a marker is ours.
+        self.link(tablespace.oid, location)?;
+        self.tops.insert(link_path(tablespace.oid), top);
+        let ours = link_path(tablespace.oid).join(&plan.version_directory);
+        self.make_directory(&ours)?;
+        let directory = self.directory(&ours)?;
+        lock(&directory, location)?;
+        self.tops.insert(ours.clone(), directory);
+        self.mark(&ours).map(|()| ours)
+    }
+
+    fn clear(&self, path: &Path, contents: &Contents, observer: &dyn Observer) -> Result<()> {
+        let marker = path.join(&self.marker);
+        let is_right_link = |found: &Path| {
+            let leads_to = |placed: &Placement| {
+                fs::read_link(self.plan.directory.join(found))
+                    .is_ok_and(|to| to == placed.to.as_path())
+            };
+            (found == Path::new(WAL_DIRECTORY) && self.tops.contains_key(found))
+                || self
+                    .plan
+                    .tablespaces
+                    .iter()
+                    .any(|placed| found == link_path(placed.oid) && leads_to(placed))
+        };
+        let belongs = |found: &Path, kind| match kind {
+            _ if found == marker => true,
+            Kind::Other => is_right_link(found),
+            Kind::Directory if found == Path::new(TABLESPACE_LINKS) => true,
+            _ if self.plan.tablespaces.iter().any(|placed| found == link_path(placed.oid)) => false,
+            _ => contents.has(found, kind),
+        };
+        let left =
+            prune(&*self.directory(path)?, path, &belongs).map_err(self.failed("clear", path))?;
+        for mount_point in left.iter().map(|path| self.location(path)) {
+            observer.warn(&format!("{mount_point:?} is another filesystem, and is left as it is"));
+        }
+        Ok(())
     }
 
     /// The marker is durable before anything that it excuses is written.
     fn mark(&self, directory: &Path) -> Result<()> {
         let (path, parent) = (directory.join(&self.marker), self.directory(directory)?);
-        match self.create_file(&parent, &path, 0o640) {
+        match self.open_file(&parent, &path, 0o640, false) {
             Err(Error::File { cause, .. }) if cause.kind() == io::ErrorKind::AlreadyExists => {
                 Ok(())
             }
@@ -167,15 +186,17 @@ impl<'a> Destination<'a> {
     /// The links are made here and no tablespace_map is written, so nothing can lead the server back
     /// to a location that was remapped.
     fn link(&self, oid: u32, location: &Path) -> Result<()> {
-        let (links, name) = (self.directory(Path::new("pg_tblspc"))?, oid.to_string());
+        let (links, name) = (self.directory(Path::new(TABLESPACE_LINKS))?, oid.to_string());
+        // One that survived the clearing is right.
         rustix::fs::symlinkat(location, &*links, &name)
+            .or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })
             .and_then(|()| self.plan.ownership.apply_to_link(&links, &name))
             .map_err(Error::file("create", &self.plan.directory.join(link_path(oid))))
     }
 
     /// Where a path of the backup really lies.
     pub fn location(&self, path: &Path) -> PathBuf {
-        let in_tablespace = |tablespace: &crate::Placement| {
+        let in_tablespace = |tablespace: &Placement| {
             Some(tablespace.to.as_path().join(path.strip_prefix(link_path(tablespace.oid)).ok()?))
         };
         self.plan
@@ -220,8 +241,16 @@ impl<'a> Destination<'a> {
     }
 
     /// `parent` is the open directory of `path`.
-    pub fn create_file(&self, parent: &File, path: &Path, source_mode: u32) -> Result<File> {
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    pub fn open_file(
+        &self,
+        parent: &File,
+        path: &Path,
+        source_mode: u32,
+        may_exist: bool,
+    ) -> Result<File> {
+        let access =
+            if may_exist { OFlags::RDWR | OFlags::NOFOLLOW } else { OFlags::WRONLY | OFlags::EXCL };
+        let flags = access | OFlags::CREATE | OFlags::CLOEXEC;
         let file = File::from(
             rustix::fs::openat(parent, split(path).1, flags, Mode::RUSR | Mode::WUSR)
                 .map_err(self.failed("create", path))?,
@@ -274,15 +303,20 @@ impl<'a> Destination<'a> {
             .iter()
             .map(|tablespace| link_path(tablespace.oid).join(&self.plan.version_directory));
         for path in tablespaces.chain([PathBuf::new()]) {
-            clear(&self.location(&path), &self.marker)?;
+            let marker = path.join(&self.marker);
+            prune(&*self.directory(&path)?, &path, &|found, _| found == marker)
+                .map_err(self.failed("clear", &path))?;
             self.unmark(&path)?;
+            if path != Path::new("") {
+                fs::remove_dir(self.location(&path)).map_err(self.failed("remove", &path))?;
+            }
         }
         Ok(())
     }
 
     fn unmark(&self, path: &Path) -> Result<()> {
         let directory = self.directory(path)?;
-        let removed = rustix::fs::unlinkat(&*directory, &self.marker, rustix::fs::AtFlags::empty());
+        let removed = rustix::fs::unlinkat(&*directory, &self.marker, AtFlags::empty());
         removed
             .map_err(io::Error::from)
             .and_then(|()| directory.sync_all())

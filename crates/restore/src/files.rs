@@ -1,33 +1,23 @@
 //! Writes a backup's files, and the backup_manifest that lets PostgreSQL's tools check them.
-//!
-//! Workers each take up to a frame's worth of output: decode, check the digests, write. The
-//! manifest's checksums are taken from those checked bytes.
 
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use pgformat::manifest::ManifestWriter;
 use pgformat::{control, crc};
-use quietio::{Appender, Buffer, Crew, Observer, WriteWindow};
-use repo::{Batches, Content, Entry, FRAME_BYTES, FileMap, FrameReader, Piece, Repository};
+use quietio::{Appender, Cloner, Crew, Observer, Reader};
+use repo::{Batches, Compression, Content, Entry, Repository};
 
 use crate::destination::{Destination, split};
 use crate::recovery::SETTINGS_FILE;
-use crate::{Error, Plan, Result};
+use crate::worker::{Output, Placed, Site, Worker};
+use crate::{Error, Plan, Result, Spared};
 
 const MANIFEST: &str = "backup_manifest";
 const NEW_FILE_MODE: u32 = 0o640;
-
-/// A file on its way out. Whichever worker needs it first creates it.
-struct Output {
-    entry: Entry,
-    map: FileMap,
-    parent: Arc<File>,
-    file: Mutex<Option<Arc<File>>>,
-}
 
 /// The files that are not written as they were stored.
 #[derive(Default)]
@@ -36,11 +26,14 @@ struct HeldBack {
     settings: Option<Entry>,
 }
 
+pub(crate) fn is_held_back(path: &Path) -> bool {
+    [control::PATH, SETTINGS_FILE].iter().any(|name| path == Path::new(name))
+}
+
 struct Writer<'a> {
     plan: &'a Plan<'a>,
     destination: &'a Destination<'a>,
-    repository: &'a Repository,
-    window: &'a Arc<WriteWindow>,
+    site: Site<'a>,
 }
 
 /// Makes everything but pg_control durable, and returns the bytes of that.
@@ -49,20 +42,32 @@ pub(crate) fn write_all(
     destination: &Destination<'_>,
     repository: &Repository,
     crew: &Crew,
+    reader: &Reader,
     observer: &dyn Observer,
-) -> Result<Vec<u8>> {
-    let writer = Writer { plan, destination, repository, window: crew.pacer.window() };
+) -> Result<(Vec<u8>, Spared)> {
+    let site = Site {
+        destination,
+        repository,
+        window: crew.pacer.window(),
+        cloner: Cloner::new(plan.root.compression.parse() == Ok(Compression::None)),
+        delta: plan.delta.then_some(reader),
+    };
+    let writer = Writer { plan, destination, site };
     observer.phase("restoring", Some(plan.root.restored_bytes()));
     quietio::with_syncers(
         |path, cause| destination.failed("sync", &path)(cause),
         |sync| {
             let mut manifest = writer.start_manifest()?;
-            let held_back = writer.write_stored_files(crew, observer, &mut manifest, sync)?;
+            let (held_back, unchanged_bytes) =
+                writer.write_stored_files(crew, observer, &mut manifest, sync)?;
             observer.phase("making it durable", None);
             let control = writer.write_remaining_files(held_back, manifest)?;
-            writer.window.drain().map_err(Error::file("write into", &plan.directory))?;
+            writer.site.window.drain().map_err(Error::file("write into", &plan.directory))?;
             destination.sync_directories(sync)?;
-            Ok(control)
+            Ok((
+                control,
+                Spared { shared_bytes: writer.site.cloner.shared_bytes(), unchanged_bytes },
+            ))
         },
     )
 }
@@ -83,36 +88,39 @@ impl Writer<'_> {
     }
 
     fn create_at_top(&self, name: &str) -> Result<Appender> {
-        let file = self.destination.create_file(
+        let file = self.destination.open_file(
             &*self.destination.directory(Path::new(""))?,
             Path::new(name),
             NEW_FILE_MODE,
+            false,
         )?;
-        Ok(Appender::new(file, Arc::clone(self.window)))
+        Ok(Appender::new(file, Arc::clone(self.site.window)))
     }
 
+    /// Also returns how many bytes were right already.
     fn write_stored_files(
         &self,
         crew: &Crew,
         observer: &dyn Observer,
         manifest: &mut ManifestWriter<Appender>,
         sync: &dyn Fn(PathBuf, Arc<File>),
-    ) -> Result<HeldBack> {
+    ) -> Result<(HeldBack, u64)> {
         let listings =
-            self.plan.root.listings.all().map(|listing| self.repository.entries(listing));
+            self.plan.root.listings.all().map(|listing| self.site.repository.entries(listing));
         let entries = listings.into_iter().collect::<repo::Result<Vec<_>>>()?.into_iter().flatten();
         let (mut held_back, mut last_parent) = (HeldBack::default(), None);
         let outputs = entries
             .filter_map(|entry| self.prepare(entry, &mut held_back, &mut last_parent).transpose());
-        let mut file_crc = 0;
+        let (mut file_crc, mut all_unchanged_bytes) = (0, 0);
         crew.run(
             Batches::new(
                 outputs.flat_map(repo::pieces_of_file(|output: &Arc<Output>| output.entry.size())),
             ),
-            |pool| (FrameReader::new(self.repository, &pool), pool.take()),
-            |(reader, scratch), batch| self.write_batch(reader, scratch, batch),
-            |written| {
-                for (output, piece, crc) in written {
+            |pool| Worker::new(&self.site, pool),
+            Worker::place,
+            |placed| {
+                for Placed { output, piece, crc, unchanged_bytes } in placed {
+                    all_unchanged_bytes += unchanged_bytes;
                     file_crc = if piece.offset == 0 {
                         crc
                     } else {
@@ -126,7 +134,7 @@ impl Writer<'_> {
                 Ok(())
             },
         )?;
-        Ok(held_back)
+        Ok((held_back, all_unchanged_bytes))
     }
 
     /// Makes a directory at once, since the entries after it need it. Returns a file for the workers.
@@ -154,52 +162,9 @@ impl Writer<'_> {
                         .1,
                 ),
             };
-            return Ok(Some(Arc::new(Output {
-                map: FileMap::new(entry.extents()),
-                entry,
-                parent,
-                file: Mutex::default(),
-            })));
+            return Ok(Some(Arc::new(Output::new(entry, parent))));
         }
         Ok(None)
-    }
-
-    /// Returns each piece with its CRC32C.
-    fn write_batch(
-        &self,
-        reader: &mut FrameReader<'_>,
-        scratch: &mut Buffer,
-        batch: Vec<(Arc<Output>, Piece)>,
-    ) -> Result<Vec<(Arc<Output>, Piece, u32)>> {
-        let extents: Vec<_> =
-            batch.iter().flat_map(|(output, piece)| output.map.extents_of(*piece)).collect();
-        let mut slots = reader.gather(&extents, scratch)?;
-        let write = |(output, piece): (Arc<Output>, Piece)| {
-            let bytes = &slots[..piece.length];
-            slots = &slots[piece.slots() * repo::SLOT_BYTES..];
-            let crc = crc::crc32c(bytes);
-            self.window
-                .write_at(&self.file(&output)?, bytes, piece.offset)
-                .map_err(self.destination.failed("write", output.entry.path.as_path()))?;
-            Ok((output, piece, crc))
-        };
-        batch.into_iter().map(write).collect()
-    }
-
-    fn file(&self, output: &Output) -> Result<Arc<File>> {
-        let mut slot = output.file.lock().expect("no holder panics");
-        if let Some(file) = &*slot {
-            return Ok(Arc::clone(file));
-        }
-        let file = self.destination.create_file(
-            &output.parent,
-            output.entry.path.as_path(),
-            output.entry.mode,
-        )?;
-        if output.entry.size() > FRAME_BYTES as u64 {
-            quietio::preallocate(&file, 0, output.entry.size());
-        }
-        Ok(Arc::clone(slot.insert(Arc::new(file))))
     }
 
     fn close(
@@ -209,7 +174,7 @@ impl Writer<'_> {
         manifest: &mut ManifestWriter<Appender>,
         sync: &dyn Fn(PathBuf, Arc<File>),
     ) -> Result<()> {
-        let (file, path) = (self.file(output)?, output.entry.path.as_path());
+        let (file, path) = (Arc::clone(&self.site.open(output)?.file), output.entry.path.as_path());
         let modified = SystemTime::UNIX_EPOCH
             .checked_add(Duration::from_secs(modified_unix_seconds(&output.entry).max(0) as u64));
         modified
@@ -238,9 +203,10 @@ impl Writer<'_> {
         let (root, recovery) = (self.plan.root, self.plan.recovery);
         let control =
             held_back.control.ok_or_else(|| Error::malformed(root, "has no pg_control"))?;
-        let control = self.repository.read_file(&control)?;
-        let mut settings =
-            held_back.settings.map_or(Ok(Vec::new()), |entry| self.repository.read_file(&entry))?;
+        let control = self.site.repository.read_file(&control)?;
+        let mut settings = held_back
+            .settings
+            .map_or(Ok(Vec::new()), |entry| self.site.repository.read_file(&entry))?;
         settings.extend_from_slice(recovery.settings(root).as_bytes());
 
         for (name, bytes) in [(SETTINGS_FILE, &settings[..]), (recovery.signal_file(), &[])] {

@@ -6,9 +6,12 @@
 mod destination;
 mod error;
 mod files;
+mod occupancy;
 mod owner;
 mod plan;
+mod prune;
 mod recovery;
+mod worker;
 
 use std::path::PathBuf;
 
@@ -22,6 +25,18 @@ pub struct Options {
     /// The user who will run the server, when root restores.
     pub owner: Option<String>,
     pub recovery: Recovery,
+    /// Overwrite a directory of the same cluster, keeping the pages that are right.
+    pub delta: bool,
+    /// The repository's folder, which must not be cleared away.
+    pub repository_folder: Option<PathBuf>,
+}
+
+/// Of the restored bytes, those that did not have to be written.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Spared {
+    /// Cloned, so they take no new space.
+    pub shared_bytes: u64,
+    pub unchanged_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default)]

@@ -1,20 +1,25 @@
-//! Decides where everything goes, and refuses whatever could overwrite somebody's data.
+//! Decides where everything goes, and then carries that out.
 
+use std::collections::HashMap;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use pgformat::relation::tablespace_directory;
-use quietio::{Crew, Observer};
-use repo::{RawPath, Repository, Root};
+use quietio::{Crew, Observer, Reader};
+use repo::{Content, Digest, Entry, RawPath, Repository, Root};
 
-use crate::destination::{Destination, Occupancy};
+use crate::destination::Destination;
 use crate::owner::Ownership;
-use crate::{Error, Options, Recovery, Result, files};
+use crate::prune::Kind;
+use crate::{Error, Options, Recovery, Result, Spared, files};
 
 pub struct Plan<'a> {
     pub root: &'a Root,
     pub directory: PathBuf,
     pub tablespaces: Vec<Placement>,
     pub recovery: Recovery,
+    pub delta: bool,
+    pub(crate) repository_folder: Option<PathBuf>,
     pub(crate) ownership: Ownership,
     /// This cluster's folder in each tablespace.
     pub(crate) version_directory: String,
@@ -25,15 +30,6 @@ pub struct Placement {
     pub oid: u32,
     pub from: RawPath,
     pub to: RawPath,
-}
-
-/// The path with the links and `..` of its existing part resolved, so that two names for one place
-/// compare equal.
-fn resolved(path: &Path) -> PathBuf {
-    let existing = path.ancestors().find_map(|ancestor| {
-        Some(ancestor.canonicalize().ok()?.join(path.strip_prefix(ancestor).ok()?))
-    });
-    existing.unwrap_or_else(|| path.to_owned())
 }
 
 fn absolute(path: &Path) -> Result<PathBuf> {
@@ -49,6 +45,8 @@ impl<'a> Plan<'a> {
             directory,
             tablespaces: place_tablespaces(root, &options.tablespace_mappings)?,
             recovery: options.recovery,
+            delta: options.delta,
+            repository_folder: options.repository_folder.as_deref().map(absolute).transpose()?,
             version_directory: tablespace_directory(
                 root.cluster.major,
                 root.cluster.catalog_version,
@@ -63,79 +61,57 @@ impl<'a> Plan<'a> {
         self.ownership.user.as_ref().map(|user| user.name.as_str())
     }
 
-    /// Returns the marker of an unfinished restore in the directory, if there is one.
-    pub(crate) fn check_destination(&self) -> Result<Option<String>> {
-        let marker = match Occupancy::of(&self.directory)? {
-            Occupancy::Free => None,
-            Occupancy::Unfinished { marker } => Some(marker),
-            Occupancy::InUse => {
-                return Err(Error::refused(
-                    format!("{:?} is not empty", self.directory),
-                    "restore into a new or empty directory",
-                ));
-            }
-        };
-        let mut taken = vec![resolved(&self.directory)];
-        for Placement { oid, from, to } in &self.tablespaces {
-            let place = resolved(to.as_path());
-            if taken.contains(&place) {
-                let problem = format!(
-                    "the tablespace {oid} would share {to:?} with the data directory or another tablespace"
-                );
-                return Err(Error::refused(problem, "give each its own location with -T"));
-            }
-            taken.push(place);
-            let is_ours = match Occupancy::of(&to.as_path().join(&self.version_directory))? {
-                Occupancy::Free => true,
-                Occupancy::Unfinished { marker: found } => marker.as_ref() == Some(&found),
-                Occupancy::InUse => false,
-            };
-            if !is_ours
-                && self
-                    .root
-                    .source
-                    .tablespaces_created_in_wal
-                    .iter()
-                    .any(|created| created.oid == *oid)
-            {
-                let problem = format!(
-                    "the tablespace at {to:?} was created during this backup, and replay would write into the cluster that uses it now"
-                );
-                return Err(Error::refused(
-                    problem,
-                    "restore a later backup, or restore this one on another host",
-                ));
-            } else if !is_ours {
-                let problem = format!(
-                    "the location {to:?} of tablespace {oid} already holds a cluster's files"
-                );
-                return Err(Error::refused(
-                    problem,
-                    format!("put the tablespace elsewhere with -T {from:?}=NEW"),
-                ));
-            }
-        }
-        Ok(marker)
-    }
-
     /// Success means that the directory is whole and durable, and that every byte matched its digest.
     pub fn execute(
         &self,
         repository: &Repository,
         crew: &Crew,
+        reader: &Reader,
         observer: &dyn Observer,
-    ) -> Result<()> {
-        let destination = Destination::prepare(self)?;
-        let outcome = files::write_all(self, &destination, repository, crew, observer)
-            .and_then(|control| destination.finish(&control));
+    ) -> Result<Spared> {
+        let contents = if self.delta { self.survey(repository)? } else { Contents::default() };
+        let destination = Destination::prepare(self, &contents, observer)?;
+        drop(contents);
+        let outcome = files::write_all(self, &destination, repository, crew, reader, observer)
+            .and_then(|(control, spared)| destination.finish(&control).map(|()| spared));
         // A full disk hurts its other users. After any other failure, what was written may still
-        // be the only copy of some tables, so it stays.
-        if matches!(&outcome, Err(Error::File { cause, .. }) if quietio::is_out_of_space(cause))
+        // be the only copy of some tables, so it stays. So does what a delta restore found.
+        if !self.delta
+            && matches!(&outcome, Err(Error::File { cause, .. }) if quietio::is_out_of_space(cause))
             && let Err(error) = destination.abandon()
         {
             observer.warn(&format!("could not remove the unfinished restore: {error}"));
         }
         outcome
+    }
+
+    /// A delta restore gives up the cluster that is there, so it first looks for damage that would
+    /// leave the user with neither.
+    fn survey(&self, repository: &Repository) -> Result<Contents> {
+        if let Some(damage) = repository.evident_damage(self.root)? {
+            return Err(repo::Error::Damaged(damage).into());
+        }
+        let mut contents = Contents::default();
+        for listing in self.root.listings.all() {
+            for entry in repository.entries(listing)? {
+                let Entry { path, content, .. } = entry?;
+                let kind = if content == Content::Directory { Kind::Directory } else { Kind::File };
+                if !files::is_held_back(path.as_path()) {
+                    contents.0.insert(Digest::of(&path.0), kind);
+                }
+            }
+        }
+        Ok(contents)
+    }
+}
+
+/// What may stay in the directory. Paths are held by their digests, which are smaller.
+#[derive(Default)]
+pub(crate) struct Contents(HashMap<Digest, Kind>);
+
+impl Contents {
+    pub fn has(&self, path: &Path, kind: Kind) -> bool {
+        self.0.get(&Digest::of(path.as_os_str().as_bytes())) == Some(&kind)
     }
 }
 

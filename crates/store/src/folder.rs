@@ -6,10 +6,12 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use nix::unistd::{Uid, setfsgid, setfsuid};
 use quietio::{Appender, Buffer, DIRECT_ALIGNMENT, Reader, SourceFile, WriteWindow};
 use tempfile::TempPath;
 
@@ -47,6 +49,24 @@ impl FolderStore {
     fn new_modes(&self) -> io::Result<(u32, u32)> {
         let group = fs::metadata(&self.root)?.mode() & 0o050;
         Ok((DIRECTORY_MODE | group, 0o600 | (group & 0o040)))
+    }
+
+    /// A restore by root takes a lease, and what that creates must not lock the repository's owner out.
+    fn as_the_owner<T>(&self, create: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let folder = fs::metadata(&self.root).ok();
+        let Some(folder) = folder.filter(|folder| Uid::effective().is_root() && folder.uid() != 0)
+        else {
+            return create();
+        };
+        // These change only this thread.
+        let (group, user) = (setfsgid(folder.gid().into()), setfsuid(folder.uid().into()));
+        let outcome = create();
+        setfsuid(user);
+        setfsgid(group);
+        match outcome {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => create(),
+            outcome => outcome,
+        }
     }
 
     fn start_upload(&self, target: &Path) -> io::Result<(File, TempPath)> {
@@ -112,7 +132,8 @@ impl Store for FolderStore {
 
     fn create(&self, name: &str, window: Arc<WriteWindow>) -> Result<Box<dyn Upload>> {
         let target = self.root.join(name);
-        let (file, temporary) = self.start_upload(&target).map_err(failed("create", &target))?;
+        let (file, temporary) =
+            self.as_the_owner(|| self.start_upload(&target)).map_err(failed("create", &target))?;
         let appender = Appender::new(file, window);
         Ok(Box::new(FileUpload { appender, temporary, target, lost_bytes: false }))
     }
@@ -149,6 +170,10 @@ impl Store for FolderStore {
             }
         }
         Ok(())
+    }
+
+    fn retire_prefix(&self, prefix: &str) {
+        let _ = fs::remove_dir(self.root.join(prefix));
     }
 
     fn discard_abandoned_uploads(&self) -> Result<()> {
@@ -221,5 +246,9 @@ impl Object for FileObject {
         let filled =
             self.file.read_at(aligned, offset - lead as u64).map_err(failed("read", &self.path))?;
         Ok(lead.min(filled)..(lead + length).min(filled))
+    }
+
+    fn file(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.file.as_fd())
     }
 }

@@ -7,6 +7,7 @@ mod folder;
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use quietio::{Buffer, WriteWindow};
@@ -88,6 +89,9 @@ pub trait Store: Send + Sync {
     /// [`Upload::finish`] can leave one that is visible, yet would not survive a power cut.
     fn make_durable(&self, prefix: &str) -> Result<()>;
 
+    /// Says that nothing is under `prefix/` or will be put there, so that its folder can go.
+    fn retire_prefix(&self, _prefix: &str) {}
+
     /// Frees what killed writers left of their unfinished objects.
     fn discard_abandoned_uploads(&self) -> Result<()>;
 
@@ -116,4 +120,9 @@ pub trait Object: Send + Sync {
 
     /// Returns where in `buffer` the bytes are: the store may read more, to keep its I/O aligned.
     fn read_into(&self, buffer: &mut Buffer, offset: u64, length: usize) -> Result<Range<usize>>;
+
+    /// The file that holds the object, if its blocks could be cloned.
+    fn file(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
 }

@@ -29,6 +29,7 @@ type Kind = (u8, u8);
 const OPERATION_MASK: u8 = 0xF0;
 const SWITCH: Kind = (0, 0x40);
 const OVERWRITE_CONTINUATION: Kind = (0, 0xD0);
+const TRUNCATE_RELATION: Kind = (2, 0x20);
 const CREATE_TABLESPACE: Kind = (5, 0x00);
 
 const LAST_BLOCK_TAG: u8 = 32;
@@ -75,6 +76,10 @@ impl Record<'_> {
     pub fn created_tablespace(&self) -> Option<(u32, &[u8])> {
         let mut data = self.main_data_of(CREATE_TABLESPACE)?;
         Some((data.u32()?, split_at_first(data.0, 0).0))
+    }
+
+    pub fn truncates_a_relation(&self) -> bool {
+        self.kind == TRUNCATE_RELATION
     }
 
     pub(super) fn ends_segment(&self) -> bool {

@@ -1,12 +1,14 @@
 use std::time::Instant;
 
+use backup::{Audit, Finding};
 use quietio::Interrupt;
+use repo::{Basis, Method};
 use serde_json::json;
 
 use super::bulk::Bulk;
 use super::{describe, pace};
 use crate::Exit;
-use crate::args::{self, Checkpoint, Source};
+use crate::args::{self, Changes, Checkpoint, Source};
 use crate::console::Console;
 use crate::units::{count, show_size};
 
@@ -27,7 +29,12 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
         },
         compression: args.compress,
         pack_bytes: args.pack_size.unwrap_or(repo::DEFAULT_PACK_BYTES),
-        full: args.full,
+        finding: match args.changes {
+            _ if args.full => Finding::Nothing,
+            _ if args.audit => Finding::Audit,
+            Changes::Auto => Finding::Auto,
+            Changes::Digests => Finding::Digests,
+        },
     };
     let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
     let (outcome, paced) = bulk.run(console, |governor| {
@@ -40,6 +47,9 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
             "source": source,
             "seconds": seconds,
             "pacing": paced,
+            "read_bytes": outcome.read_bytes,
+            "fallback_reason": outcome.fallback_reason,
+            "audit": outcome.audit,
             "pages_checked": outcome.pages_checked,
             "pages_replaced_by_wal": outcome.pages_replaced_by_wal,
         });
@@ -47,7 +57,8 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
     } else {
         console.result(summary(&outcome, source, seconds, &paced).join("\n"))?;
     }
-    Ok(Exit::unless_damaged(outcome.root.corrupt_pages() > 0))
+    let audit_failed = outcome.audit.is_some_and(|audit| audit.missed_pages > 0);
+    Ok(Exit::unless_damaged(outcome.root.corrupt_pages() > 0 || audit_failed))
 }
 
 fn summary(
@@ -66,7 +77,8 @@ fn summary(
     let mut lines = vec![
         format!("Backup {} is stored and durable ({seconds:.1} s).", root.id),
         format!(
-            "  read     {} in {}, from the {source} data directory",
+            "  read     {} of {} in {}, from the {source} data directory",
+            show_size(outcome.read_bytes),
             show_size(sizes.cluster_bytes),
             count(sizes.files, "file")
         ),
@@ -75,11 +87,16 @@ fn summary(
         format!("  checked  {}: {checks}", count(outcome.pages_checked, "page")),
     ];
     if sizes.reused_bytes > 0 {
+        let found = root.basis.map_or(String::new(), |Basis { parent, method }| {
+            let method = if method == Method::Summaries { "WAL summaries" } else { "digests" };
+            format!(", comparing with {parent} by {method}")
+        });
         lines.insert(
             3,
-            format!("  reused   {} that was already stored", show_size(sizes.reused_bytes)),
+            format!("  reused   {} that was already stored{found}", show_size(sizes.reused_bytes)),
         );
     }
+    lines.extend(outcome.audit.iter().flat_map(audit));
     if outcome.pages_replaced_by_wal > 0 {
         lines.push(format!(
             "  excused  {} that read badly and that the backup's WAL replaces",
@@ -96,4 +113,23 @@ fn summary(
         lines.push("Keep your earlier backups and check the disk. REINDEX mends an index; a table's rows need an earlier backup.".into());
     }
     lines
+}
+
+fn audit(audit: &Audit) -> Vec<String> {
+    let unnamed = count(audit.unnamed_pages, "page");
+    if audit.missed_pages == 0 {
+        return vec![format!(
+            "  audit    passed: the summaries were right about all {unnamed} that they call unchanged"
+        )];
+    }
+    let heading = format!(
+        "  audit    FAILED: of {unnamed} that the summaries call unchanged, these differ ({} in all):",
+        audit.missed_pages
+    );
+    let pages = audit
+        .missed
+        .iter()
+        .map(|page| format!("             block {} of {:?}", page.block, page.path));
+    let advice = "           This backup has them as they are now. Earlier ones may not; use --changes digests until you know why.";
+    [heading].into_iter().chain(pages).chain([advice.into()]).collect()
 }

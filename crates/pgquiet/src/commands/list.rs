@@ -20,7 +20,10 @@ pub fn run(args: &Common, console: &Console) -> anyhow::Result<Exit> {
             .backups
             .iter()
             .filter_map(|listed| listed.root.as_ref())
-            .map(describe::backup_json)
+            .map(|root| {
+                let pinned = json!({ "pinned": catalog.pinned.contains(&root.id) });
+                describe::merged(describe::backup_json(root), pinned)
+            })
             .collect();
         console.json(&json!({ "backups": backups, "damaged_objects": damage }))?;
     } else if catalog.backups.is_empty() {
@@ -29,7 +32,15 @@ pub fn run(args: &Common, console: &Console) -> anyhow::Result<Exit> {
         let heading = ["ID", "FINISHED", "VERSION", "TIMELINE", "CLUSTER", "STORED", "NOTES"]
             .map(String::from);
         console.result(table(
-            [heading].into_iter().chain(catalog.backups.iter().map(row)).collect(),
+            [heading]
+                .into_iter()
+                .chain(
+                    catalog
+                        .backups
+                        .iter()
+                        .map(|listed| row(listed, catalog.pinned.contains(&listed.id))),
+                )
+                .collect(),
         ))?;
     }
     for damage in &damage {
@@ -38,12 +49,13 @@ pub fn run(args: &Common, console: &Console) -> anyhow::Result<Exit> {
     Ok(Exit::unless_damaged(!damage.is_empty()))
 }
 
-fn row(listed: &Listed) -> [String; 7] {
+fn row(listed: &Listed, is_pinned: bool) -> [String; 7] {
     let Some(root) = &listed.root else {
         return [&listed.id.to_string(), "?", "?", "?", "?", "?", "UNREADABLE"].map(String::from);
     };
     let notes = [
         (root.corrupt_pages() > 0).then(|| count(root.corrupt_pages(), "CORRUPT page")),
+        is_pinned.then(|| "pinned".into()),
         root.source.standby.then(|| "from a standby".into()),
         (!root.label.is_empty()).then(|| describe::printable(&root.label)),
     ];

@@ -3,7 +3,10 @@
 pub mod backup;
 mod bulk;
 mod describe;
+pub mod expire;
 pub mod list;
 pub mod pace;
+pub mod pin;
 pub mod restore;
+pub mod upgrade;
 pub mod verify;

@@ -1,7 +1,7 @@
 use std::time::Instant;
 
 use quietio::{Interrupt, Observer};
-use restore::{Plan, Recovery};
+use restore::{Plan, Recovery, Spared};
 use serde_json::json;
 
 use super::bulk::Bulk;
@@ -14,13 +14,18 @@ use crate::units::{count, show_size};
 pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
     let began = Instant::now();
     let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
+    let id = bulk.repository.catalog()?.choose(args.backup)?.id;
+    let _lease = (!args.dry_run).then(|| bulk.repository.lease(&[id], console));
+    // Read again, since the lease protects only a backup that is still there after it was taken.
     let catalog = bulk.repository.catalog()?;
-    let listed = catalog.choose(args.backup)?;
+    let listed = catalog.choose(Some(id))?;
     let root = listed.root()?;
     let options = restore::Options {
         directory: args.directory.clone(),
         tablespace_mappings: args.tablespace_mapping.clone(),
         owner: args.owner.clone(),
+        delta: args.delta,
+        repository_folder: Some(args.common.repo.clone()),
         recovery: Recovery {
             standby: args.standby,
             immediate: args.target == Target::Immediate,
@@ -42,9 +47,10 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
             count(root.source.enabled_subscriptions, "enabled logical subscription"),
         ));
     }
-    let execute = || plan.execute(&bulk.repository, &bulk.crew, console);
+    let execute = || plan.execute(&bulk.repository, &bulk.crew, &bulk.reader, console);
     let paced = (!args.dry_run).then(|| bulk.run_beside(&args.watched, console, execute));
-    let paced = paced.transpose()?.map(|(_, paced)| paced);
+    let (spared, paced) = paced.transpose()?.unzip();
+    let spared = spared.unwrap_or_default();
 
     let seconds = began.elapsed().as_secs_f64();
     if args.common.json {
@@ -54,12 +60,14 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
             "tablespaces": plan.tablespaces,
             "owner": plan.owner(),
             "restored_bytes": root.restored_bytes(),
+            "shared_bytes": spared.shared_bytes,
+            "unchanged_bytes": spared.unchanged_bytes,
             "dry_run": args.dry_run,
             "seconds": seconds,
             "pacing": paced,
         }))?;
     } else {
-        console.result(summary(&plan, args.dry_run, seconds, paced.as_ref()).join("\n"))?;
+        console.result(summary(&plan, args.dry_run, seconds, spared, paced.as_ref()).join("\n"))?;
     }
     Ok(Exit::unless_damaged(root.corrupt_pages() > 0 || !harmless_damage.is_empty()))
 }
@@ -68,6 +76,7 @@ fn summary(
     plan: &Plan<'_>,
     dry_run: bool,
     seconds: f64,
+    spared: Spared,
     paced: Option<&pacing::Report>,
 ) -> Vec<String> {
     let (root, directory) = (plan.root, &plan.directory);
@@ -102,6 +111,16 @@ fn summary(
             if plan.recovery.archive { "as on the source" } else { "off (--archive keeps it)" }
         ),
     ];
+    if spared.unchanged_bytes > 0 {
+        lines
+            .push(format!("  unchanged   {} was right already", show_size(spared.unchanged_bytes)));
+    }
+    if spared.shared_bytes > 0 {
+        lines.push(format!(
+            "  cloned      {} is shared with the repository, and takes no new space",
+            show_size(spared.shared_bytes)
+        ));
+    }
     lines.extend(plan.owner().map(|owner| format!("  owner       {owner}")));
     lines.extend(
         plan.tablespaces

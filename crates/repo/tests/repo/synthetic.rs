@@ -72,8 +72,9 @@ pub fn store(draft: &Draft<'_>, files: &Files, compression: Compression) -> Resu
             let padded = &mut buffer[..piece.len().next_multiple_of(SLOT_BYTES)];
             padded.fill(0);
             padded[..piece.len()].copy_from_slice(piece);
-            let digests: Vec<_> = slot_digests(padded).collect();
-            let found = leftovers.find(&mut reader, path, file_slot, &digests)?;
+            let digests = slot_digests(padded);
+            let mut found = vec![None; digests.len()];
+            leftovers.find(&mut reader, path, file_slot, &digests, &mut found)?;
             if found.iter().all(Option::is_some) {
                 found.into_iter().flatten().for_each(|slot| push_extent(&mut extents, slot));
                 sizes.reused_bytes += piece.len() as u64;
@@ -116,8 +117,10 @@ pub fn root(draft: &Draft<'_>, listings: Listings) -> Root {
             tablespaces_created_in_wal: Vec::new(),
             settings: BTreeMap::new(),
             enabled_subscriptions: 0,
+            lineage: Lineage::default(),
         },
         compression: String::new(),
+        basis: None,
         sizes: Sizes::default(),
         listings,
         corrupt_files: Vec::new(),

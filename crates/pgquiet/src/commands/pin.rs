@@ -1,0 +1,20 @@
+use quietio::Reader;
+use repo::Repository;
+use serde_json::json;
+
+use crate::Exit;
+use crate::args::Pin;
+use crate::console::Console;
+
+pub fn run(Pin { common, id }: &Pin, pinned: bool, console: &Console) -> anyhow::Result<Exit> {
+    let repository = Repository::in_folder(common.repo.clone(), Reader::default());
+    if pinned { repository.pin(*id) } else { repository.unpin(*id) }?;
+    if common.json {
+        console.json(&json!({ "id": id, "pinned": pinned }))?;
+    } else if pinned {
+        console.result(format!("Backup {id} is pinned, and will not expire."))?;
+    } else {
+        console.result(format!("Backup {id} is not pinned, and may expire."))?;
+    }
+    Ok(Exit::Done)
+}

@@ -1,0 +1,28 @@
+use quietio::{Interrupt, Reader};
+use repo::Repository;
+use serde_json::json;
+
+use crate::Exit;
+use crate::args::Upgrade;
+use crate::console::Console;
+
+pub fn run(args: &Upgrade, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
+    let cluster = backup::identify(&args.connection.target(), args.pgdata.as_deref(), interrupt)?;
+    let repository = Repository::in_folder(args.common.repo.clone(), Reader::default());
+    let (generation, previous) = repository.upgrade(&cluster)?;
+    if args.common.json {
+        console.json(&json!({
+            "generation": generation,
+            "added": previous.is_some(),
+            "postgres_version": cluster.major,
+            "system_identifier": cluster.system_identifier,
+        }))?;
+    } else if let Some(previous) = previous {
+        console.result(format!(
+            "The repository now takes backups of {cluster}.\nThose of {previous} still restore and expire. Take a backup now: none of them is of the new cluster."
+        ))?;
+    } else {
+        console.result(format!("The repository already takes backups of {cluster}."))?;
+    }
+    Ok(Exit::Done)
+}

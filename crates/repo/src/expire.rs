@@ -1,0 +1,195 @@
+//! Removing backups, and then the space that only they used.
+//!
+//! Roots go first, and space is freed only by what the remaining roots and leases show. So a kill
+//! at any step leaves every listed backup whole, and the next expiry finishes the work.
+
+mod census;
+mod repack;
+mod retention;
+mod sweep;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use quietio::{Crew, Observer};
+pub use retention::{Reason, Rules};
+use serde::Serialize;
+
+use crate::catalog::{ROOTS, SPARE_ROOTS};
+use crate::draft::{UNFINISHED, unfinished_name};
+use crate::marks::{CONDEMNED, PINS};
+use crate::{BackupId, Catalog, Damage, Listed, Repository, Result};
+
+pub struct Options {
+    pub rules: Rules,
+    /// Backups to remove whatever the rules say.
+    pub named: Vec<BackupId>,
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    /// Oldest first.
+    pub backups: Vec<Fate>,
+    /// In a dry run, what rewriting frees is an estimate.
+    pub freed_bytes: u64,
+    pub deleted_packs: u64,
+    pub rewritten_packs: u64,
+    /// Why space that could be freed was not.
+    pub postponed: Option<String>,
+    pub damage: Vec<Damage>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Fate {
+    pub id: BackupId,
+    pub stopped_at: Option<Timestamp>,
+    pub expired: bool,
+    pub kept_because: Vec<Reason>,
+}
+
+type Reasons = BTreeMap<BackupId, Vec<Reason>>;
+
+pub fn expire(
+    repository: &Repository,
+    options: &Options,
+    crew: &Crew,
+    observer: &dyn Observer,
+) -> Result<Report> {
+    let catalog = repository.catalog()?;
+    options.named.iter().try_for_each(|&id| catalog.choose(Some(id)).map(drop))?;
+    let is_idle = options.rules.is_empty() && options.named.is_empty();
+    let may_write = !options.dry_run && !is_idle;
+    if may_write {
+        clear_away_the_dead(repository)?;
+    }
+    let mut reasons = reasons_to_keep(repository, &catalog, options)?;
+    let mut report = Report::default();
+    for listed in &catalog.backups {
+        crew.pacer.interrupt().check()?;
+        let mut kept_because = reasons.remove(&listed.id).unwrap_or_default();
+        if may_write && kept_because.is_empty() {
+            kept_because = remove(repository, listed.id)?;
+        }
+        if may_write && !kept_because.is_empty() {
+            reprieve(repository, listed)?;
+        }
+        let stopped_at = listed.root.as_ref().map(|root| root.stopped_at);
+        report.backups.push(Fate {
+            id: listed.id,
+            stopped_at,
+            expired: kept_because.is_empty(),
+            kept_because,
+        });
+    }
+    if may_write {
+        // On a full disk, there may be room for this only now.
+        clear_away_the_dead(repository)?;
+    }
+    if !is_idle {
+        sweep::sweep(repository, options.dry_run, crew, observer, &mut report)?;
+    }
+    Ok(report)
+}
+
+/// Ends what killed commands left half done.
+fn clear_away_the_dead(repository: &Repository) -> Result<()> {
+    repository.store().discard_abandoned_uploads()?;
+    let unfinished = repository.ids_under(UNFINISHED)?;
+    let mut holders = repository.holders()?;
+    for (id, holder) in holders.extract_if(.., |_, holder| !holder.is_alive) {
+        match repository.break_lease(id, &holder) {
+            // The lease then stays in force, and the next expiry will have room.
+            Err(error) if error.is_out_of_space() => {}
+            outcome => outcome?,
+        }
+    }
+    for id in unfinished.into_iter().filter(|id| !holders.contains_key(id)) {
+        if let Some(root) = repository.root_of(id)? {
+            match repository.complete(&root) {
+                Err(error) if error.is_out_of_space() => {}
+                outcome => outcome?,
+            }
+        }
+    }
+    for id in CONDEMNED.all(repository)? {
+        if repository.listed(id)?.is_none() {
+            CONDEMNED.remove(repository, id)?;
+        }
+    }
+    Ok(())
+}
+
+fn reasons_to_keep(
+    repository: &Repository,
+    catalog: &Catalog,
+    options: &Options,
+) -> Result<Reasons> {
+    let is_named = |listed: &&Listed| options.named.contains(&listed.id);
+    let newest_first = || catalog.backups.iter().rev();
+    let others = || newest_first().filter(|listed| !is_named(listed));
+    let dated: Vec<_> =
+        others().filter_map(|listed| Some((listed.id, listed.root.as_ref()?.stopped_at))).collect();
+    let mut kept = options.rules.keep(&dated);
+    // A rule cannot judge what it cannot date.
+    kept.extend(
+        others()
+            .filter(|listed| listed.root.is_none())
+            .map(|listed| (listed.id, Reason::Unreadable)),
+    );
+
+    let roots =
+        others().chain(newest_first().filter(is_named)).filter_map(|listed| listed.root.as_ref());
+    for root in roots.filter(|root| root.corrupt_files.is_empty()) {
+        if repository.evident_damage(root)?.is_none() {
+            if kept.iter().all(|&(id, _)| id != root.id) {
+                kept.push((root.id, Reason::LastClean));
+            }
+            break;
+        }
+    }
+    kept.extend(protections(repository)?);
+    let mut reasons = Reasons::new();
+    kept.into_iter().for_each(|(id, reason)| reasons.entry(id).or_default().push(reason));
+    Ok(reasons)
+}
+
+/// The reasons that can arise at any moment.
+fn protections(repository: &Repository) -> Result<Vec<(BackupId, Reason)>> {
+    let mut in_use = BTreeSet::new();
+    for (id, holder) in repository.holders()?.into_iter().filter(|(_, holder)| holder.is_alive) {
+        in_use.extend(holder.backups.into_iter().chain([id]));
+    }
+    let pinned = PINS.all(repository)?.into_iter().map(|id| (id, Reason::Pinned));
+    Ok(pinned.chain(in_use.into_iter().map(|id| (id, Reason::InUse))).collect())
+}
+
+/// Removes a backup's root, or else returns what has come to protect it.
+fn remove(repository: &Repository, id: BackupId) -> Result<Vec<Reason>> {
+    match CONDEMNED.put(repository, id) {
+        // Expiry must work on a full disk, where nobody can store a pin either.
+        Err(error) if error.is_out_of_space() => {}
+        outcome => outcome?,
+    }
+    let protections = protections(repository)?.into_iter();
+    let reasons: Vec<_> =
+        protections.filter(|&(it, _)| it == id).map(|(_, reason)| reason).collect();
+    if reasons.is_empty() {
+        for name in [unfinished_name(id), format!("{SPARE_ROOTS}/{id}"), format!("{ROOTS}/{id}")] {
+            repository.store().delete(&name)?;
+        }
+        CONDEMNED.remove(repository, id)?;
+    }
+    Ok(reasons)
+}
+
+/// Undoes a condemnation, and the deletion of a spare that may have followed it.
+fn reprieve(repository: &Repository, listed: &Listed) -> Result<()> {
+    if CONDEMNED.is_on(repository, listed.id)? {
+        if let Some(root) = repository.root_of(listed.id)? {
+            repository.complete(&root)?;
+        }
+        CONDEMNED.remove(repository, listed.id)?;
+    }
+    Ok(())
+}

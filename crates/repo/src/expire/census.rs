@@ -1,0 +1,145 @@
+//! Finds which slots are still needed, while backups and restores run.
+//!
+//! A new backup names only slots of its own packs, of packs that it claimed, and of its parent. It
+//! takes its lease before the first, and holds its parent in the lease before it makes sure that
+//! the parent is still there. It stores its root before it gives the lease up. So if the roots are
+//! the same before and after the leases are read, then every backup to come is either seen by its
+//! lease, or has a parent among those roots.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use quietio::{BufferPool, Interrupt};
+
+use crate::draft::{CLAIMS, UNFINISHED};
+use crate::error::split_damage;
+use crate::id::PackObject;
+use crate::pack_cache::list_packs;
+use crate::{
+    BackupId, Blob, Damage, Digest, FRAME_SLOTS, FrameId, FrameReader, PackId, Repository, Result,
+    Root, SlotSet,
+};
+
+/// No pack has as many frames; a listing that says otherwise must not make us allocate for them.
+const MOST_FRAMES: usize = 1 << 22;
+
+pub(super) struct Census {
+    /// Only packs that no running or resumable backup may still come to use.
+    pub packs: BTreeMap<PackObject, u64>,
+    pub roots: Vec<Root>,
+    /// For each frame of a pack, by ordinal.
+    live: HashMap<PackId, Vec<SlotSet>>,
+}
+
+/// Why it cannot be known what is needed.
+pub(super) enum Obstacle {
+    Busy(String),
+    Damaged(BackupId, Damage),
+}
+
+impl Census {
+    /// In a dry run, `gone` has the backups and leftovers that would have been removed.
+    pub fn take(
+        repository: &Repository,
+        gone: Option<&BTreeSet<BackupId>>,
+        interrupt: &Interrupt,
+    ) -> Result<std::result::Result<Self, Obstacle>> {
+        // Each of these is stored before the next, and so is read before it.
+        let mut packs = list_packs(repository.store(), None)?;
+        let mut protected = repository.ids_under(UNFINISHED)?;
+        let claims = repository.store().list(CLAIMS)?;
+        let (mut ids, mut holders) = loop {
+            interrupt.check()?;
+            let (before, holders) = (repository.backup_ids()?, repository.holders()?);
+            if repository.backup_ids()? == before {
+                break (before, holders);
+            }
+        };
+        if let Some(gone) = gone {
+            holders.retain(|_, holder| holder.is_alive);
+            ids.retain(|id| !gone.contains(id));
+            protected.retain(|id| !gone.contains(id));
+        }
+        protected.extend(holders.keys());
+        protected.extend(claims.iter().filter_map(|claim| {
+            let (writer, claimer) = claim.name.split_once('/')?;
+            writer
+                .parse::<BackupId>()
+                .ok()
+                .filter(|_| claimer.parse().is_ok_and(|id| holders.contains_key(&id)))
+        }));
+        packs.retain(|object, _| !protected.contains(&object.id.writer));
+        if let Some((id, _)) =
+            holders.iter().find(|(_, it)| it.is_unreadable || !it.backups.is_subset(&ids))
+        {
+            let problem =
+                format!("the command with lease {id} may still use a backup that is gone");
+            return Ok(Err(Obstacle::Busy(problem)));
+        }
+
+        let mut census = Census { packs, roots: Vec::new(), live: HashMap::new() };
+        let mut seen_chunks = HashSet::new();
+        for id in ids {
+            interrupt.check()?;
+            let Some(listed) = repository.listed(id)? else {
+                if repository.backup_ids()?.contains(&id) {
+                    // A revoked name.
+                    continue;
+                }
+                return Ok(Err(Obstacle::Busy("another expiry is running".into())));
+            };
+            let count = |root: &Root| census.count(repository, root, &mut seen_chunks);
+            if let Err(damage) = split_damage(listed.root().and_then(count))? {
+                return Ok(Err(match repository.listed(id)? {
+                    Some(_) => Obstacle::Damaged(id, damage),
+                    None => Obstacle::Busy("another expiry is running".into()),
+                }));
+            }
+            census.roots.extend(listed.root);
+        }
+        Ok(Ok(census))
+    }
+
+    /// Nothing if no slot of the pack is needed.
+    pub fn live_slots(&self, pack: PackId) -> Option<&[SlotSet]> {
+        self.live.get(&pack).map(Vec::as_slice)
+    }
+
+    fn count(
+        &mut self,
+        repository: &Repository,
+        root: &Root,
+        seen_chunks: &mut HashSet<Digest>,
+    ) -> Result<()> {
+        let mut reader = FrameReader::new(repository, &BufferPool::new(1));
+        for listing in root.listings.all() {
+            self.need_blob(listing);
+            for chunk in repository.chunks(listing)? {
+                self.need_blob(&chunk);
+                if seen_chunks.insert(chunk.digest) {
+                    for entry in chunk.entries(&mut reader)? {
+                        let stored = entry.extents().iter().filter_map(|extent| extent.stored());
+                        stored.for_each(|(frame, slots)| self.need(frame, SlotSet::of(slots)));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn need_blob(&mut self, blob: &Blob) {
+        let mut slots_left = blob.length.div_ceil(crate::SLOT_BYTES as u64) as usize;
+        for &frame in &blob.frames {
+            self.need(frame, SlotSet::of(0..slots_left));
+            slots_left = slots_left.saturating_sub(FRAME_SLOTS);
+        }
+    }
+
+    fn need(&mut self, frame: FrameId, slots: SlotSet) {
+        let (frames, ordinal) =
+            (self.live.entry(frame.pack).or_default(), (frame.ordinal as usize).min(MOST_FRAMES));
+        if frames.len() <= ordinal {
+            frames.resize(ordinal + 1, SlotSet::default());
+        }
+        frames[ordinal] |= slots;
+    }
+}

@@ -1,0 +1,163 @@
+//! Rewrites a pack without its unused slots.
+//!
+//! Frames keep their ids and slots their numbers, so no listing changes. A revision is deleted only
+//! after a higher one has been read back whole, which is why expiries may overlap or be killed.
+
+use std::sync::Arc;
+
+use quietio::{BufferPool, Crew};
+
+use crate::frame::Encoding;
+use crate::id::PackObject;
+use crate::pack::{FrameInfo, PackUpload};
+use crate::pack_cache::Pack;
+use crate::{
+    Compression, EncodedFrame, Encoder, Error, FrameReader, PackId, Repository, Result, SLOT_BYTES,
+    SlotSet,
+};
+
+/// So packs take at most 1.43 times what their backups need, and freeing a byte rewrites at most 2.3.
+const DEAD_SHARE_WORTH_REWRITING: f64 = 0.3;
+
+pub(super) struct Rewrite<'census> {
+    /// Lowest first, with their sizes. There are several after an expiry was killed.
+    revisions: Vec<(PackObject, u64)>,
+    live: &'census [SlotSet],
+    pub expected_saving: u64,
+}
+
+struct Worker<'repository> {
+    pool: BufferPool,
+    reader: FrameReader<'repository>,
+    /// For raw, lz4 and zstd frames.
+    encoders: [Encoder; 3],
+}
+
+fn live_in(live: &[SlotSet], frame: &FrameInfo) -> SlotSet {
+    live.get(frame.id.ordinal as usize).copied().unwrap_or_default()
+}
+
+impl<'census> Rewrite<'census> {
+    /// Nothing if it is not worth doing.
+    pub fn plan(
+        repository: &Repository,
+        revisions: Vec<(PackObject, u64)>,
+        live: &'census [SlotSet],
+    ) -> Result<Option<Self>> {
+        let (lowest, size) = revisions[0];
+        let Some(pack) = Pack::open(repository.store(), lowest)? else { return Ok(None) };
+        let (mut live_bytes, mut all_bytes, mut found_slots) = (0.0, 0.0, 0);
+        for frame in &pack.index.frames {
+            let slots = (live_in(live, frame) & frame.slots()).len();
+            let bytes = f64::from(frame.stored_bytes) + size_of_val(&*frame.digests) as f64;
+            live_bytes += bytes * slots as f64 / frame.digests.len() as f64;
+            all_bytes += bytes;
+            found_slots += slots;
+        }
+        // Another expiry, which saw a backup go that we still count, may have dropped them.
+        if found_slots < live.iter().map(|slots| slots.len()).sum() {
+            return Ok(None);
+        }
+        let mut rewrite = Rewrite { revisions, live, expected_saving: 0 };
+        let new_bytes = (size as f64 * live_bytes / all_bytes) as u64;
+        rewrite.expected_saving = rewrite.old_bytes().saturating_sub(new_bytes);
+        let is_worth_it = 1.0 - live_bytes / all_bytes >= DEAD_SHARE_WORTH_REWRITING;
+        Ok((is_worth_it || rewrite.revisions.len() > 1).then_some(rewrite))
+    }
+
+    pub fn id(&self) -> PackId {
+        self.revisions[0].0.id
+    }
+
+    pub fn old_bytes(&self) -> u64 {
+        self.revisions.iter().map(|(_, size)| size).sum()
+    }
+
+    /// Returns the new size, or nothing if another expiry got there first.
+    pub fn carry_out(
+        &self,
+        repository: &Repository,
+        zstd_level: i32,
+        crew: &Crew,
+    ) -> Result<Option<u64>> {
+        let store = repository.store();
+        let highest = self.revisions[self.revisions.len() - 1].0;
+        let name = PackObject { revision: highest.revision + 1, ..highest };
+        let Some(old) = Pack::open(store, self.revisions[0].0)? else { return Ok(None) };
+
+        let mut upload =
+            PackUpload::start(store, name, old.index.kind, Arc::clone(crew.pacer.window()))?;
+        let compressions =
+            [Compression::None, Compression::Lz4, Compression::Zstd { level: zstd_level }];
+        crew.run(
+            tasks(old.index.frames.iter().filter(|frame| !live_in(self.live, frame).is_empty())),
+            |pool| Worker {
+                reader: FrameReader::new(repository, &pool),
+                encoders: compressions.map(Encoder::new),
+                pool,
+            },
+            |worker, frame| Ok((frame, worker.carry_over(&old, frame, live_in(self.live, frame))?)),
+            |(frame, encoded)| {
+                let dropped = (frame.dropped | frame.slots()) - live_in(self.live, frame);
+                upload.append(frame.id, encoded, dropped)
+            },
+        )?;
+        let Some(size) = upload.finish()? else { return Ok(None) };
+
+        if let Err(error) = read_back(repository, name, crew) {
+            // Nobody has deleted anything for the sake of a revision that does not read back.
+            if error.is_damage() {
+                store.delete(&name.to_string())?;
+            }
+            return Err(error);
+        }
+        self.revisions.iter().try_for_each(|(object, _)| store.delete(&object.to_string()))?;
+        repository.unmark_damaged(self.id())?;
+        Ok(Some(size))
+    }
+}
+
+fn tasks<'a>(
+    frames: impl Iterator<Item = &'a FrameInfo> + Send,
+) -> impl Iterator<Item = Result<(&'a FrameInfo, u64)>> + Send {
+    frames.map(|frame| Ok((frame, (frame.digests.len() * SLOT_BYTES) as u64)))
+}
+
+fn read_back(repository: &Repository, name: PackObject, crew: &Crew) -> Result<()> {
+    // If it is gone, then another expiry has replaced it by a higher one.
+    let Some(pack) = Pack::open(repository.store(), name)? else { return Ok(()) };
+    crew.run(
+        tasks(pack.index.frames.iter()),
+        |pool| FrameReader::new(repository, &pool),
+        |reader, frame| reader.check(&pack, frame.id).map(drop),
+        Ok::<(), Error>,
+    )
+}
+
+impl Worker<'_> {
+    fn carry_over(
+        &mut self,
+        pack: &Arc<Pack>,
+        frame: &FrameInfo,
+        live: SlotSet,
+    ) -> Result<EncodedFrame> {
+        let mut buffer = self.pool.take();
+        if live == frame.slots() {
+            return Ok(EncodedFrame::copied(buffer, self.reader.check(pack, frame.id)?, frame));
+        }
+        let mut digests = Vec::new();
+        for run in live.runs() {
+            let (_, positions) = pack.locate(frame.id, run)?;
+            let bytes = self.reader.stored_slots(pack, frame, positions.clone())?;
+            buffer[digests.len() * SLOT_BYTES..][..bytes.len()].copy_from_slice(bytes);
+            digests.extend_from_slice(&frame.digests[positions]);
+        }
+        let [raw, lz4, zstd] = &mut self.encoders;
+        let encoder = match frame.encoding {
+            Encoding::Raw => raw,
+            Encoding::Lz4(_) => lz4,
+            Encoding::Zstd(_) => zstd,
+        };
+        Ok(encoder.encode(buffer, digests, frame.origins.clone()))
+    }
+}

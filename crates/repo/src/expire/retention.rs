@@ -1,0 +1,104 @@
+//! Which backups the user's rules keep.
+
+use jiff::Timestamp;
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
+use serde::Serialize;
+
+use crate::BackupId;
+
+/// Each rule keeps the newest backup of that many of the latest periods that have one, so a
+/// repository that stops getting backups does not drain.
+#[derive(Debug, Clone)]
+pub struct Rules {
+    pub last: usize,
+    pub daily: usize,
+    pub weekly: usize,
+    pub monthly: usize,
+    /// Where days begin. Weeks begin on Monday.
+    pub zone: TimeZone,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    NoRule,
+    Last,
+    Daily,
+    Weekly,
+    Monthly,
+    Pinned,
+    InUse,
+    /// The newest one with no corrupt page and no known damage.
+    LastClean,
+    Unreadable,
+}
+
+/// Equal for the days of one period.
+type Period = fn(Date) -> (i16, i16);
+
+impl Rules {
+    pub fn is_empty(&self) -> bool {
+        [self.last, self.daily, self.weekly, self.monthly] == [0; 4]
+    }
+
+    pub(super) fn keep(&self, newest_first: &[(BackupId, Timestamp)]) -> Vec<(BackupId, Reason)> {
+        let ids = newest_first.iter().map(|&(id, _)| id);
+        if self.is_empty() {
+            return ids.map(|id| (id, Reason::NoRule)).collect();
+        }
+        let mut kept: Vec<_> = ids.take(self.last).map(|id| (id, Reason::Last)).collect();
+        let rules: [(usize, Reason, Period); 3] = [
+            (self.daily, Reason::Daily, |day| (day.year(), day.day_of_year())),
+            (self.weekly, Reason::Weekly, |day| {
+                (day.iso_week_date().year(), day.iso_week_date().week().into())
+            }),
+            (self.monthly, Reason::Monthly, |day| (day.year(), day.month().into())),
+        ];
+        for (count, reason, period) in rules {
+            let period =
+                |&(_, at): &(BackupId, Timestamp)| period(self.zone.to_datetime(at).date());
+            let periods = newest_first.chunk_by(|left, right| period(left) == period(right));
+            kept.extend(periods.take(count).map(|backups| (backups[0].0, reason)));
+        }
+        kept
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NONE: Rules = Rules { last: 0, daily: 0, weekly: 0, monthly: 0, zone: TimeZone::UTC };
+    /// Newest first. 28 December 2026 and 4 January 2027 are Mondays.
+    const TIMES: [&str; 7] = [
+        "2027-01-04T23:30:00Z",
+        "2027-01-04T01:00:00Z",
+        "2027-01-03T12:00:00Z",
+        "2026-12-31T12:00:00Z",
+        "2026-12-27T12:00:00Z",
+        "2026-09-01T12:00:00Z",
+        "2025-09-01T12:00:00Z",
+    ];
+
+    fn kept(rules: Rules) -> Vec<usize> {
+        let backups = TIMES.map(|time| (BackupId::generate(), time.parse().unwrap()));
+        let position = |(id, _)| backups.iter().position(|backup| backup.0 == id).unwrap();
+        rules.keep(&backups).into_iter().map(position).collect()
+    }
+
+    #[test]
+    fn each_rule_keeps_the_newest_backup_of_its_latest_periods() {
+        assert_eq!(kept(Rules { last: 2, ..NONE }), [0, 1]);
+        assert_eq!(kept(Rules { daily: 3, ..NONE }), [0, 2, 3]);
+        assert_eq!(kept(Rules { weekly: 3, ..NONE }), [0, 2, 4]);
+        assert_eq!(kept(Rules { monthly: 9, ..NONE }), [0, 3, 5, 6]);
+        assert_eq!(kept(NONE), [0, 1, 2, 3, 4, 5, 6]);
+    }
+
+    #[test]
+    fn days_begin_at_local_midnight() {
+        let zone = TimeZone::fixed(jiff::tz::Offset::from_hours(2).unwrap());
+        assert_eq!(kept(Rules { daily: 3, zone, ..NONE }), [0, 1, 2]);
+    }
+}

@@ -1,0 +1,194 @@
+//! Leases: how a running command tells expiry, on any host, what it still needs.
+//!
+//! A lease is a series of records that grows until its holder deletes them all. Judging a holder
+//! dead can be wrong, and nothing rests on it: expiry first makes sure that a backup which lost its
+//! lease cannot be published, and a reader checks whatever it reads.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use quietio::Observer;
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
+use serde::{Deserialize, Serialize};
+use store::Store;
+
+use crate::error::split_damage;
+use crate::{BackupId, Error, Repository, Result, record};
+
+const LEASES: &str = "leases";
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
+const LIFETIME_SECONDS: i64 = 24 * 3600;
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    at: Timestamp,
+    /// Whether the holder means to publish a backup, under the lease's id.
+    writes: bool,
+    backups: BTreeSet<BackupId>,
+    process: Option<Process>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Process {
+    /// The boot and the PID namespace within which `pid` means something.
+    realm: String,
+    pid: i32,
+}
+
+impl Process {
+    fn current() -> Option<Self> {
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        let namespace = std::fs::metadata("/proc/self/ns/pid").ok()?.ino();
+        Some(Process {
+            realm: format!("{}/{namespace}", boot.trim()),
+            pid: std::process::id() as i32,
+        })
+    }
+
+    fn has_ended(&self) -> bool {
+        Process::current().is_some_and(|current| current.realm == self.realm)
+            && Pid::from_raw(self.pid.max(0))
+                .is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
+    }
+}
+
+struct Series {
+    store: Arc<dyn Store>,
+    id: BackupId,
+    writes: bool,
+    /// How many records there may be, and all that they hold.
+    state: Mutex<(u32, BTreeSet<BackupId>)>,
+}
+
+impl Series {
+    fn name(&self, number: u32) -> String {
+        format!("{LEASES}/{}.{number:04}", self.id)
+    }
+
+    fn extend(&self, more: &[BackupId]) -> Result<()> {
+        let (count, backups) = &mut *self.state.lock().expect("no holder panics");
+        backups.extend(more);
+        *count += 1;
+        let (writes, backups, process) = (self.writes, backups.clone(), Process::current());
+        let record = Record { at: Timestamp::now(), writes, backups, process };
+        record::put(&*self.store, &self.name(*count - 1), &record).map(drop)
+    }
+}
+
+/// Held until it is dropped.
+pub struct Lease {
+    series: Arc<Series>,
+    renewal: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+}
+
+impl Lease {
+    pub(crate) fn take(
+        repository: &Repository,
+        writes: bool,
+        backups: &[BackupId],
+    ) -> Result<Self> {
+        let (store, id) = (Arc::clone(&repository.store), BackupId::generate());
+        let series = Arc::new(Series { store, id, writes, state: Mutex::default() });
+        let (running, ended) = mpsc::channel();
+        let renewed = Arc::clone(&series);
+        let thread = std::thread::spawn(move || {
+            while ended.recv_timeout(RENEWAL_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                // There are many more chances before the lease runs out.
+                let _ = renewed.extend(&[]);
+            }
+        });
+        let lease = Lease { series, renewal: Some((running, thread)) };
+        lease.hold(backups).map(|()| lease)
+    }
+
+    pub(crate) fn id(&self) -> BackupId {
+        self.series.id
+    }
+
+    /// A backup is safe from here on only if its root is still there afterwards.
+    pub(crate) fn hold(&self, backups: &[BackupId]) -> Result<()> {
+        self.series.extend(backups)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some((running, thread)) = self.renewal.take() {
+            drop(running);
+            let _ = thread.join();
+        }
+        let count = self.series.state.lock().expect("no holder panics").0;
+        // What is left behind runs out.
+        (0..count).for_each(|number| drop(self.series.store.delete(&self.series.name(number))));
+    }
+}
+
+/// Somebody's lease, as expiry sees it.
+#[derive(Default)]
+pub(crate) struct Holder {
+    pub backups: BTreeSet<BackupId>,
+    /// A record was damaged, so there may be more backups.
+    pub is_unreadable: bool,
+    pub is_alive: bool,
+    may_write: bool,
+    records: Vec<String>,
+}
+
+impl Repository {
+    /// Keeps `backups` from expiry while they are read. A repository that cannot be written can
+    /// still be read, so failing to take the lease is only worth a warning.
+    pub fn lease(&self, backups: &[BackupId], observer: &dyn Observer) -> Option<Lease> {
+        let warn = |error: &Error| {
+            let cause = match error {
+                Error::Store(error) => error.cause.to_string(),
+                other => other.to_string(),
+            };
+            observer.warn(&format!(
+                "holding no lease, since the repository cannot be written ({cause}); an expiry now could make this command fail"
+            ));
+        };
+        Lease::take(self, false, backups).inspect_err(warn).ok()
+    }
+
+    pub(crate) fn holders(&self) -> Result<BTreeMap<BackupId, Holder>> {
+        let is_recent =
+            |at: Timestamp| Timestamp::now().as_second() - at.as_second() < LIFETIME_SECONDS;
+        let mut holders = BTreeMap::<BackupId, Holder>::new();
+        for listed in self.store().list(LEASES)? {
+            let Some(Ok(id)) = listed.name.split_once('.').map(|(id, _)| id.parse()) else {
+                continue;
+            };
+            let name = format!("{LEASES}/{}", listed.name);
+            let Some(found) = split_damage(record::get::<Record>(self.store(), &name))?.transpose()
+            else {
+                continue;
+            };
+            let holder = holders.entry(id).or_default();
+            holder.records.push(name);
+            holder.may_write |= found.as_ref().map_or(true, |record| record.writes);
+            match found {
+                Ok(Record { at, backups, process, .. }) => {
+                    holder.backups.extend(backups);
+                    holder.is_alive |= is_recent(at) && !process.is_some_and(|it| it.has_ended());
+                }
+                Err(_) => {
+                    holder.is_unreadable = true;
+                    holder.is_alive |= is_recent(id.began_at());
+                }
+            }
+        }
+        Ok(holders)
+    }
+
+    pub(crate) fn break_lease(&self, id: BackupId, holder: &Holder) -> Result<()> {
+        if holder.may_write {
+            self.revoke(id)?;
+        }
+        holder.records.iter().try_for_each(|name| Ok(self.store().delete(name)?))
+    }
+}

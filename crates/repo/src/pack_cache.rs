@@ -1,0 +1,100 @@
+//! Finding and opening packs, and keeping their indexes at hand.
+//!
+//! Expiry replaces a pack by a higher revision that lacks the slots which no backup uses. A slot
+//! that is unused stays unused, so whichever revision a reader finds has all that it needs.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use lru::LruCache;
+use store::{Object, Store};
+
+use crate::id::PackObject;
+use crate::pack::{FrameInfo, PackIndex};
+use crate::{BackupId, Error, FrameId, PackId, Result};
+
+const CACHED_INDEX_BYTES: usize = 48 << 20;
+/// Each holds up to two descriptors.
+const CACHED_PACKS: usize = 256;
+
+pub(crate) struct Pack {
+    pub object: Box<dyn Object>,
+    pub index: PackIndex,
+    memory_bytes: usize,
+}
+
+/// Every pack object, or one writer's, with its size.
+pub(crate) fn list_packs(
+    store: &dyn Store,
+    writer: Option<BackupId>,
+) -> Result<BTreeMap<PackObject, u64>> {
+    let prefix = writer.map_or("packs".into(), |writer| format!("packs/{writer}"));
+    let parse = |listed: store::Listed| {
+        Some((PackObject::parse(&format!("{prefix}/{}", listed.name))?, listed.size))
+    };
+    Ok(store.list(&prefix)?.into_iter().filter_map(parse).collect())
+}
+
+impl Pack {
+    /// Nothing if that object is absent.
+    pub fn open(store: &dyn Store, name: PackObject) -> Result<Option<Arc<Self>>> {
+        let object = match store.open(&name.to_string()) {
+            Err(error) if error.is_absent() => return Ok(None),
+            object => object.map_err(|error| Error::reading(name.id, error))?,
+        };
+        let index = PackIndex::read(&*object, name.id)?;
+        let memory_bytes = index.frames.iter().map(FrameInfo::memory_bytes).sum();
+        Ok(Some(Arc::new(Pack { object, index, memory_bytes })))
+    }
+
+    fn open_any_revision(store: &dyn Store, id: PackId) -> Result<Arc<Self>> {
+        let mut name = PackObject::first(id);
+        // More than once, since a listing can miss both revisions while one replaces the other.
+        for _ in 0..4 {
+            if let Some(pack) = Pack::open(store, name)? {
+                return Ok(pack);
+            }
+            let listed = list_packs(store, Some(id.writer))?;
+            name = listed.into_keys().find(|object| object.id == id).unwrap_or(name);
+        }
+        Err(Error::damaged(id, "is missing"))
+    }
+
+    /// A frame, and where a run of its slots is among those that it stores.
+    pub fn locate(&self, id: FrameId, slots: Range<usize>) -> Result<(&FrameInfo, Range<usize>)> {
+        let info = self.index.frame(id)?;
+        let lacking = || Error::damaged(id.pack, "lacks slots that a listing names");
+        Ok((info, info.positions(slots).ok_or_else(lacking)?))
+    }
+}
+
+pub(crate) struct PackCache(Mutex<LruCache<PackId, Arc<Pack>>>);
+
+impl Default for PackCache {
+    fn default() -> Self {
+        PackCache(Mutex::new(LruCache::unbounded()))
+    }
+}
+
+impl PackCache {
+    pub fn get(&self, store: &dyn Store, id: PackId) -> Result<Arc<Pack>> {
+        let mut packs = self.0.lock().expect("no holder panics");
+        if let Some(pack) = packs.get(&id) {
+            return Ok(Arc::clone(pack));
+        }
+        while packs.len() >= CACHED_PACKS
+            || packs.iter().map(|(_, pack)| pack.memory_bytes).sum::<usize>() > CACHED_INDEX_BYTES
+        {
+            packs.pop_lru();
+        }
+        let pack = Pack::open_any_revision(store, id)?;
+        packs.put(id, Arc::clone(&pack));
+        Ok(pack)
+    }
+
+    /// An open file keeps its space after it is deleted.
+    pub fn close_all(&self) {
+        self.0.lock().expect("no holder panics").clear();
+    }
+}

@@ -1,0 +1,70 @@
+//! Appends frames to a backup's packs, starting a new pack whenever one is full.
+
+use std::sync::Arc;
+
+use quietio::WriteWindow;
+
+use crate::id::PackObject;
+use crate::pack::PackUpload;
+use crate::{Draft, EncodedFrame, Error, FrameId, PackKind, Result, SlotSet};
+
+pub const DEFAULT_PACK_BYTES: u64 = 128 << 20;
+/// Readers hold whole indexes, so a pack of very compressible pages ends here instead.
+const FULL_INDEX_BYTES: usize = 2 << 20;
+
+pub struct PackWriter<'draft> {
+    draft: &'draft Draft<'draft>,
+    kind: PackKind,
+    window: Arc<WriteWindow>,
+    pub(crate) full_index_bytes: usize,
+    open: Option<PackUpload>,
+}
+
+impl<'draft> PackWriter<'draft> {
+    pub fn new(draft: &'draft Draft<'draft>, kind: PackKind, window: Arc<WriteWindow>) -> Self {
+        PackWriter { draft, kind, window, full_index_bytes: FULL_INDEX_BYTES, open: None }
+    }
+
+    /// The id that the next frame will get.
+    pub(crate) fn next_frame(&mut self) -> Result<FrameId> {
+        let pack = self.take_open()?;
+        Ok(self.open.insert(pack).next_frame())
+    }
+
+    /// The frame is durable only once its pack is sealed. After an error the open pack is gone,
+    /// with all the frames in it.
+    pub fn append(&mut self, frame: EncodedFrame) -> Result<FrameId> {
+        let mut pack = self.take_open()?;
+        let id = pack.next_frame();
+        pack.append(id, frame, SlotSet::default())?;
+        let is_full = pack.length >= self.draft.pack_bytes
+            || pack.index_memory_bytes >= self.full_index_bytes;
+        self.open = Some(pack);
+        if is_full {
+            self.seal()?;
+        }
+        Ok(id)
+    }
+
+    /// Makes every frame appended so far durable.
+    pub fn seal(&mut self) -> Result<()> {
+        let Some(pack) = self.open.take() else { return Ok(()) };
+        let id = pack.next_frame().pack;
+        let size = pack.finish()?.ok_or_else(|| Error::Interfered(id.to_string()))?;
+        self.draft.note_sealed(id, size);
+        Ok(())
+    }
+
+    fn take_open(&mut self) -> Result<PackUpload> {
+        let start = || {
+            let object = PackObject::first(self.draft.next_pack());
+            PackUpload::start(
+                self.draft.repository.store(),
+                object,
+                self.kind,
+                Arc::clone(&self.window),
+            )
+        };
+        self.open.take().map_or_else(start, Ok)
+    }
+}

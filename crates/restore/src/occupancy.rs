@@ -1,0 +1,214 @@
+//! Whether the places that a restore would write are free, or its own to overwrite.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use pgformat::control::{self, ControlFile};
+
+use crate::prune::LOST_AND_FOUND;
+use crate::{Error, Placement, Plan, Result};
+
+pub(crate) const MARKER_PREFIX: &str = "pgquiet_unfinished_restore_";
+pub(crate) const WAL_DIRECTORY: &str = "pg_wal";
+const LOCK_FILE: &str = "postmaster.pid";
+
+#[derive(PartialEq)]
+pub(crate) enum Occupancy {
+    Free,
+    Unfinished { marker: String },
+    InUse,
+}
+
+pub(crate) fn names_in(directory: &Path) -> Result<Vec<OsString>> {
+    let names = fs::read_dir(directory).and_then(|entries| {
+        entries.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()
+    });
+    match names {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        names => Ok(names
+            .map_err(Error::file("list", directory))?
+            .into_iter()
+            .filter(|name| name != LOST_AND_FOUND)
+            .collect()),
+    }
+}
+
+impl Occupancy {
+    pub fn of(directory: &Path) -> Result<Self> {
+        let names = names_in(directory)?;
+        let marker = names
+            .iter()
+            .filter_map(|name| name.to_str())
+            .find(|name| name.starts_with(MARKER_PREFIX));
+        // Somebody may have put a cluster here since, without removing the marker.
+        let holds_cluster = [control::PATH, LOCK_FILE]
+            .iter()
+            .any(|name| directory.join(name).symlink_metadata().is_ok());
+        Ok(match marker {
+            _ if names.is_empty() => Occupancy::Free,
+            Some(marker) if !holds_cluster => Occupancy::Unfinished { marker: marker.to_owned() },
+            _ => Occupancy::InUse,
+        })
+    }
+}
+
+/// The path with the links and `..` of its existing part resolved, so that two names for one place
+/// compare equal.
+fn resolved(path: &Path) -> PathBuf {
+    let existing = path.ancestors().find_map(|ancestor| {
+        Some(ancestor.canonicalize().ok()?.join(path.strip_prefix(ancestor).ok()?))
+    });
+    existing.unwrap_or_else(|| path.to_owned())
+}
+
+/// Where a data directory's tablespaces and WAL really are.
+fn linked_places(data_directory: &Path) -> Vec<PathBuf> {
+    let tablespaces =
+        fs::read_dir(data_directory.join("pg_tblspc")).into_iter().flatten().flatten();
+    let links = tablespaces.map(|entry| entry.path()).chain([data_directory.join(WAL_DIRECTORY)]);
+    links.filter_map(|link| link.canonicalize().ok()).collect()
+}
+
+impl Plan<'_> {
+    /// Returns what the data directory holds. It is in use only if this is a delta restore that may
+    /// overwrite it.
+    pub(crate) fn check_destination(&self) -> Result<Occupancy> {
+        let occupancy = Occupancy::of(&self.directory)?;
+        if occupancy == Occupancy::InUse {
+            self.check_existing_cluster()?;
+        }
+        let mut taken = vec![resolved(&self.directory)];
+        for placement @ Placement { oid, to, .. } in &self.tablespaces {
+            let place = resolved(to.as_path());
+            if taken.contains(&place) {
+                let problem = format!(
+                    "the tablespace {oid} would share {to:?} with the data directory or another tablespace"
+                );
+                return Err(Error::refused(problem, "give each its own location with -T"));
+            }
+            taken.push(place);
+            self.check_tablespace(placement, &occupancy)?;
+        }
+        let wal = self.kept_wal_link();
+        if let Some(link) = wal.as_ref().filter(|link| self.belongs_to_the_source(link)) {
+            let problem = format!("{link:?} leads to the WAL of the cluster that was backed up");
+            return Err(Error::refused(
+                problem,
+                "remove that link, or point it to a folder of its own",
+            ));
+        }
+        let overwritten = (self
+            .tablespaces
+            .iter()
+            .map(|placed| placed.to.as_path().join(&self.version_directory)))
+        .chain([self.directory.clone()])
+        .chain(wal);
+        let repository = self.repository_folder.as_deref().map(resolved);
+        match overwritten
+            .into_iter()
+            .find(|place| repository.as_ref().is_some_and(|it| it.starts_with(resolved(place))))
+        {
+            Some(place) => Err(Error::refused(
+                format!("the repository is inside {place:?}, which this restore would clear"),
+                "move the repository out of it",
+            )),
+            None => Ok(occupancy),
+        }
+    }
+
+    /// A delta restore leaves the WAL on the disk that it was given.
+    pub(crate) fn kept_wal_link(&self) -> Option<PathBuf> {
+        Some(self.directory.join(WAL_DIRECTORY))
+            .filter(|link| self.delta && link.is_symlink() && link.is_dir())
+    }
+
+    fn check_existing_cluster(&self) -> Result<()> {
+        let directory = &self.directory;
+        if !self.delta {
+            return Err(Error::refused(
+                format!("{directory:?} is not empty"),
+                "restore into a new or empty directory, or bring this cluster back with --delta",
+            ));
+        }
+        // Its process id proves nothing, since the server may run in a container or on another host.
+        if directory.join(LOCK_FILE).symlink_metadata().is_ok() {
+            return Err(Error::refused(
+                format!("a server may be running in {directory:?}"),
+                format!("stop it; if it is down already, remove its {LOCK_FILE}"),
+            ));
+        }
+        let hint =
+            "check -D; --delta overwrites only a directory of the cluster that was backed up";
+        let found = fs::read(directory.join(control::PATH))
+            .map_err(|error| error.to_string())
+            .and_then(|bytes| {
+                ControlFile::parse(&bytes, self.root.cluster.major)
+                    .map_err(|error| error.to_string())
+            });
+        match found {
+            Ok(found)
+                if found.system_identifier.to_string() == self.root.cluster.system_identifier =>
+            {
+                Ok(())
+            }
+            Ok(ControlFile { system_identifier, .. }) => Err(Error::refused(
+                format!(
+                    "{directory:?} holds another cluster, with system identifier {system_identifier}"
+                ),
+                hint,
+            )),
+            Err(cause) => Err(Error::refused(
+                format!(
+                    "{directory:?} has no pg_control that shows it to be the same cluster: {cause}"
+                ),
+                hint,
+            )),
+        }
+    }
+
+    /// A plain copy of a data directory has links into the original's folders.
+    fn belongs_to_the_source(&self, place: &Path) -> bool {
+        let source = self.root.source.data_directory.as_path();
+        resolved(source) != resolved(&self.directory)
+            && linked_places(source).contains(&resolved(place))
+    }
+
+    fn check_tablespace(
+        &self,
+        Placement { oid, from, to }: &Placement,
+        top: &Occupancy,
+    ) -> Result<()> {
+        let ours = to.as_path().join(&self.version_directory);
+        let is_linked = linked_places(&self.directory).contains(&resolved(to.as_path()))
+            && !self.belongs_to_the_source(to.as_path());
+        // Even an empty folder may be a live cluster's tablespace that has no table yet.
+        let is_ours = match Occupancy::of(&ours)? {
+            Occupancy::Free => is_linked || !ours.exists(),
+            found @ Occupancy::Unfinished { .. } if found == *top => true,
+            _ => self.delta && is_linked,
+        };
+        if is_ours {
+            Ok(())
+        } else if self
+            .root
+            .source
+            .tablespaces_created_in_wal
+            .iter()
+            .any(|created| created.oid == *oid)
+        {
+            Err(Error::refused(
+                format!(
+                    "the tablespace at {to:?} was created during this backup, and replay would write into the cluster that uses it now"
+                ),
+                "restore a later backup, or restore this one on another host",
+            ))
+        } else {
+            Err(Error::refused(
+                format!("the location {to:?} of tablespace {oid} already holds a cluster's files"),
+                format!("put the tablespace elsewhere with -T {from:?}=NEW"),
+            ))
+        }
+    }
+}
