@@ -31,7 +31,7 @@ impl<'a> Job<'a> {
         let mut lineage = Lineage {
             server_started_at: server.started_at()?,
             history_digest: history.map(repo::Digest::of),
-            last_summary: None,
+            ..Lineage::default()
         };
         let finding = self.options.finding;
         let parent = if finding == Finding::Nothing { None } else { self.choose_parent(&lineage)? };

@@ -20,7 +20,7 @@ use repo::{
 use crate::audit::Audit;
 use crate::pages::{PageChecker, Suspect};
 use crate::summaries::Summaries;
-use crate::worker::{Fresh, Source, StoredBatch, StoredPiece, Task, Worker};
+use crate::worker::{Flaws, Fresh, Source, StoredBatch, StoredPiece, Task, Worker};
 use crate::{Error, Result};
 
 pub struct Copier<'a> {
@@ -46,6 +46,7 @@ pub struct Copied {
     pub reused_bytes: u64,
     pub pages_checked: u64,
     pub suspect_files: Vec<SuspectFile>,
+    pub shrunk_files: Vec<RawPath>,
     pub audit: Audit,
 }
 
@@ -201,7 +202,13 @@ impl Recorder<'_, '_> {
     }
 
     fn end_piece(&mut self, stored: StoredPiece) -> Result<()> {
-        let StoredPiece { source, piece, read_slots, reused, suspects } = stored;
+        let StoredPiece {
+            source,
+            piece,
+            read_slots,
+            reused,
+            flaws: Flaws { suspects, has_shrunk },
+        } = stored;
         let bytes_of = |slots: usize| (slots * SLOT_BYTES).min(piece.length) as u64;
         let copied = &mut self.copied;
         copied.bytes += piece.length as u64;
@@ -218,6 +225,9 @@ impl Recorder<'_, '_> {
                     suspects,
                 }),
             }
+        }
+        if has_shrunk && copied.shrunk_files.last() != Some(&source.path) {
+            copied.shrunk_files.push(source.path.clone());
         }
         self.observer.advance(piece.length as u64);
         if piece.is_last {

@@ -451,7 +451,7 @@ impl<'a> Job<'a> {
             tablespaces_created_in_wal: wal.created_tablespaces.clone(),
             settings,
             enabled_subscriptions: server.enabled_subscriptions()?,
-            lineage,
+            lineage: Lineage { shrunk_files: files.copied.shrunk_files.clone(), ..lineage },
         })
     }
 

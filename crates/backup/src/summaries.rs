@@ -15,9 +15,9 @@ use repo::{
     ClusterIdentity, Entry, Lineage, Piece, RawPath, Repository, Root, SLOT_BYTES, SlotSet,
 };
 
+use crate::Result;
 use crate::wal::{self, WalStart};
 use crate::worker::Source;
-use crate::{Error, Result};
 
 const POLL: Duration = Duration::from_millis(5);
 /// As long as the server itself waits for a summarizer that makes no progress.
@@ -32,8 +32,8 @@ pub struct Summaries {
     pub end: Lsn,
     pub data_checksums: bool,
     segment_blocks: u32,
-    /// Reading these again keeps their mark, or shows that they have been mended.
-    corrupt_in_parent: HashSet<RawPath>,
+    /// Files that the parent did not read well. Reading a corrupt one again keeps its mark.
+    read_whole: HashSet<RawPath>,
 }
 
 /// The summaries of one timeline that the server holds.
@@ -127,19 +127,19 @@ impl<'a> Shelf<'a> {
         if covered < self.start.lsn {
             return Ok(Err(format!("they have a gap at {covered}")));
         }
-        if parent.source.lineage.server_started_at != lineage.server_started_at
-            && !self.add_wal_of(parent, &mut changes, repository, interrupt)?
-        {
-            return Ok(Err(
-                "the server has restarted, and that backup's WAL cannot rule out a rollback".into(),
-            ));
+        match self.add_wal_of(parent, &mut changes, repository, interrupt) {
+            Err(error) if error.is_damage() => {
+                return Ok(Err("that backup's WAL is damaged".into()));
+            }
+            outcome => outcome?,
         }
+        let corrupt = parent.corrupt_files.iter().map(|file| &file.path);
         Ok(Ok(Summaries {
             changes,
             end: self.start.lsn,
             data_checksums: self.start.control.data_checksums,
             segment_blocks: self.start.control.segment_blocks,
-            corrupt_in_parent: parent.corrupt_files.iter().map(|file| file.path.clone()).collect(),
+            read_whole: corrupt.chain(&parent.source.lineage.shrunk_files).cloned().collect(),
         }))
     }
 
@@ -158,6 +158,11 @@ impl<'a> Shelf<'a> {
             "the timeline has changed since that backup"
         } else if last.end > self.start.lsn {
             "this backup starts before that one's end"
+        } else if !control.data_checksums
+            && earlier.lineage.server_started_at != lineage.server_started_at
+        {
+            // After a rollback, the parent's hint bits could show transactions that never committed.
+            "the server has restarted, and without checksums its WAL does not show every change"
         } else if earlier.lineage.last_summary.is_none() {
             "the server had none when that backup was taken"
         } else if earlier.lineage.last_summary != self.summary_reaching(first.start) {
@@ -167,36 +172,23 @@ impl<'a> Shelf<'a> {
         })
     }
 
-    /// A server that has restarted may have been rolled back to a snapshot from the middle of the
-    /// parent's run. The parent then holds changes that never happened, and only its own WAL names
-    /// them. Returns false if that WAL is unreadable, or has a change that names no block.
+    /// The server may have been rolled back to a snapshot from the middle of the parent's run. The
+    /// parent then holds changes that never happened, and only its own WAL names them.
     fn add_wal_of(
         &self,
         parent: &Root,
         changes: &mut Changes,
         repository: &Repository,
         interrupt: &Interrupt,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         let (first, last) = parent.wal_ends();
-        let mut truncates = false;
-        let mut replay = || {
-            let mut segments =
-                repository.entries(&parent.listings.wal)?.collect::<repo::Result<Vec<Entry>>>()?;
-            segments.retain(|entry| entry.size() == u64::from(parent.cluster.wal_segment_size));
-            let start = WalStart { lsn: first.start, ..self.start };
-            wal::replay(&segments, repository, start, last.end, interrupt, |record| {
-                truncates |= record.truncates_a_relation();
-                for reference in
-                    record.blocks().iter().filter(|reference| reference.fork == Fork::Main)
-                {
-                    changes.add_block(reference.relation, reference.block);
-                }
-            })
-        };
-        match replay() {
-            Err(error) if Error::is_damage(&error) => Ok(false),
-            outcome => outcome.map(|()| !truncates),
-        }
+        let mut segments: Vec<Entry> =
+            repository.entries(&parent.listings.wal)?.collect::<repo::Result<_>>()?;
+        segments.retain(|entry| entry.size() == u64::from(parent.cluster.wal_segment_size));
+        let start = WalStart { lsn: first.start, ..self.start };
+        wal::replay(&segments, repository, start, last.end, interrupt, |record| {
+            changes.add_record(record)
+        })
     }
 }
 
@@ -210,7 +202,7 @@ impl Summaries {
         };
         if !is_regular(source.size)
             || !is_regular(earlier_size)
-            || self.corrupt_in_parent.contains(&source.path)
+            || self.read_whole.contains(&source.path)
         {
             return None;
         }

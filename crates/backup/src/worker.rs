@@ -55,7 +55,13 @@ pub struct StoredPiece {
     pub read_slots: usize,
     /// For each slot, where it already is, or nothing if it is the next fresh one.
     pub reused: Vec<Option<Extent>>,
+    pub flaws: Flaws,
+}
+
+#[derive(Default)]
+pub struct Flaws {
     pub suspects: Vec<Suspect>,
+    pub has_shrunk: bool,
 }
 
 pub struct Worker<'a> {
@@ -77,7 +83,7 @@ impl<'a> Worker<'a> {
         for mut task in batch {
             let start = digests.len() * SLOT_BYTES;
             let slots = &mut buffer[start..start + task.piece.slots() * SLOT_BYTES];
-            let suspects = self.read(&mut task, slots).map_err(|cause| {
+            let flaws = self.read(&mut task, slots).map_err(|cause| {
                 cluster::Error::file("read", &self.copier.directory.join(&task.source.path.0))(
                     cause,
                 )
@@ -103,7 +109,7 @@ impl<'a> Worker<'a> {
                 );
             }
             let Task { source, piece, to_read, .. } = task;
-            pieces.push(StoredPiece { source, piece, read_slots: to_read.len(), reused, suspects });
+            pieces.push(StoredPiece { source, piece, read_slots: to_read.len(), reused, flaws });
         }
         let fresh = match digests.len() {
             ..LOOSE_SLOTS => Fresh::Loose { slots: buffer, digests },
@@ -112,8 +118,9 @@ impl<'a> Worker<'a> {
         Ok(StoredBatch { fresh, pieces, audit })
     }
 
-    fn read(&self, task: &mut Task, slots: &mut [u8]) -> io::Result<Vec<Suspect>> {
-        let (Some(file), piece) = (&task.file, &mut task.piece) else { return Ok(Vec::new()) };
+    fn read(&self, task: &mut Task, slots: &mut [u8]) -> io::Result<Flaws> {
+        let mut flaws = Flaws::default();
+        let (Some(file), piece) = (&task.file, &mut task.piece) else { return Ok(flaws) };
         // A relation that has shrunk reads as zeros, and replay truncates it.
         let read_padded = |bytes: &mut [u8], offset| {
             file.read_at(bytes, offset).inspect(|&length| bytes[length..].fill(0))
@@ -126,17 +133,18 @@ impl<'a> Worker<'a> {
                 piece.length = length;
                 task.to_read = SlotSet::of(0..piece.slots());
             }
-            return Ok(Vec::new());
+            return Ok(flaws);
         };
-        let mut suspects = Vec::new();
         for run in task.to_read.runs() {
             let bytes = &mut slots[run.start * SLOT_BYTES..piece.length.min(run.end * SLOT_BYTES)];
             let offset = piece.offset + (run.start * SLOT_BYTES) as u64;
-            read_padded(bytes, offset)?;
-            let reread = |page: &mut [u8], offset| read_padded(page, offset).map(drop);
-            suspects.extend(self.copier.checker.check(relation, offset, bytes, reread)?);
+            let mut read = |bytes: &mut [u8], offset| {
+                read_padded(bytes, offset).map(|length| flaws.has_shrunk |= length < bytes.len())
+            };
+            read(bytes, offset)?;
+            flaws.suspects.extend(self.copier.checker.check(relation, offset, bytes, read)?);
         }
-        Ok(suspects)
+        Ok(flaws)
     }
 
     fn find_stored(

@@ -307,7 +307,7 @@ impl Controller {
         let limits = Limits {
             bytes_per_second: Some(rate as u64),
             tasks_in_flight: (rate * 0.01 / MIB).max(2.0) as usize,
-            window_bytes: (rate * 0.002).clamp(MIB / 4.0, 4.0 * MIB) as u64,
+            window_bytes: (rate * 0.001).clamp(MIB / 8.0, 4.0 * MIB) as u64,
             flush_device: true,
             // On saturated CPUs, low priority would not reach even the floor.
             low_priority: wanted > floor && self.owed_bytes < self.floor(),

@@ -10,7 +10,8 @@ use std::ops::Range;
 use roaring::RoaringBitmap;
 
 use crate::fields::{Cursor, hexadecimal};
-use crate::relation::RelationId;
+use crate::relation::{Fork, RelationId};
+use crate::wal::Record;
 use crate::{Error, Lsn, Result, Timeline, crc};
 
 pub const DIRECTORY: &str = "pg_wal/summaries";
@@ -60,8 +61,14 @@ impl Changes {
         self.add_entries(Cursor(body)).ok_or_else(|| invalid("an unknown layout"))
     }
 
-    pub fn add_block(&mut self, relation: RelationId, block: u32) {
-        self.of(relation).blocks.insert(block);
+    pub fn add_record(&mut self, record: &Record<'_>) {
+        for reference in record.blocks().iter().filter(|reference| reference.fork == Fork::Main) {
+            self.of(reference.relation).blocks.insert(reference.block);
+        }
+        if let Some((relation, blocks)) = record.truncation() {
+            let changed = self.of(relation);
+            changed.limit = changed.limit.min(blocks);
+        }
     }
 
     /// Which of `blocks` may have changed.

@@ -24,7 +24,7 @@ pub use durable::{create_directories, rename_unless_present, sync_directory, wit
 pub use interrupt::{Interrupt, Interrupted};
 pub use observer::{Observer, Unobserved};
 pub use pacer::{Limits, Meter, Pacer};
-pub use priority::at_low_priority;
+pub use priority::{at_low_priority, in_steps};
 pub use read::{DIRECT_ALIGNMENT, ReadPath, Reader, SourceFile};
 pub use topology::Topology;
 pub use write::{Appender, WriteWindow, is_out_of_space, preallocate};

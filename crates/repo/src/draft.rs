@@ -8,10 +8,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::catalog::{ROOTS, SPARE_ROOTS};
 use crate::error::split_damage;
+use crate::lease::Purpose;
 use crate::pack_cache::list_packs;
 use crate::record::{self, Empty};
 use crate::{BackupId, Damage, Error, Lease, Leftovers, PackId, Repository, Result, Root};
@@ -40,7 +41,6 @@ pub struct Draft<'repository> {
     sealed: Mutex<BTreeMap<PackId, u64>>,
     claimed: Mutex<BTreeMap<PackId, u64>>,
     pub(crate) footing: Mutex<EarlierPacks>,
-    publishing: AtomicBool,
     pub(crate) lease: Lease,
 }
 
@@ -55,7 +55,7 @@ pub(crate) struct EarlierPacks {
 impl<'repository> Draft<'repository> {
     pub fn begin(repository: &'repository Repository, pack_bytes: u64) -> Result<Self> {
         repository.store().discard_abandoned_uploads()?;
-        let lease = Lease::take(repository, true, &[])?;
+        let lease = Lease::take(repository, Purpose::Backup, &[])?;
         let id = lease.id();
         let footing =
             EarlierPacks { marked: repository.damage_marks()?, ..EarlierPacks::default() };
@@ -71,7 +71,6 @@ impl<'repository> Draft<'repository> {
             sealed,
             claimed,
             footing: Mutex::new(footing),
-            publishing: AtomicBool::new(false),
             lease,
         })
     }
@@ -152,8 +151,6 @@ impl<'repository> Draft<'repository> {
             record::put(store, &unfinished_name(self.id), &Empty {})?;
         }
 
-        // Even a put that reports failure may have stored the root.
-        self.publishing.store(true, Ordering::Relaxed);
         if !record::put(store, &name, root)? {
             return Err(Error::LostLease);
         }
@@ -212,9 +209,9 @@ impl<'repository> Draft<'repository> {
     /// belong to a stored root.
     pub fn discard(&self) -> Result<()> {
         let store = self.repository.store();
-        if self.publishing.load(Ordering::Relaxed)
-            && record::exists(store, &format!("{ROOTS}/{}", self.id))?
-        {
+        // Even a put that reports failure may have stored the root. And a copy of this process, revived
+        // from a machine's snapshot, finds the backup that its original went on to finish.
+        if self.repository.listed(self.id)?.is_some() {
             return Ok(());
         }
         // A claim that outlived us would keep the other draft from ever freeing its space.
@@ -223,7 +220,7 @@ impl<'repository> Draft<'repository> {
         }
         store.delete(&unfinished_name(self.id))?;
         if store.list(&format!("{CLAIMS}/{}", self.id))?.is_empty() {
-            for pack in self.repository.packs_of(self.id)?.keys() {
+            for pack in self.sealed.lock().expect("no holder panics").keys() {
                 store.delete(&pack.to_string())?;
             }
         }

@@ -57,6 +57,10 @@ pub enum Error {
         "backup {0} is being expired\nhint: once that has ended, `pgquiet list` shows whether the pin came in time"
     )]
     BeingExpired(BackupId),
+    #[error(
+        "another expiry is running, since {0}\nhint: wait for it to end; if it was killed on another host, its lease runs out a day later"
+    )]
+    OtherExpiry(jiff::Timestamp),
     #[error("the repository holds no backup\nhint: take one with `pgquiet backup`")]
     NoBackups,
     #[error("the repository has no backup {0}\nhint: `pgquiet list` shows what it has")]

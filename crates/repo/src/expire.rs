@@ -17,8 +17,11 @@ use serde::Serialize;
 
 use crate::catalog::{ROOTS, SPARE_ROOTS};
 use crate::draft::{UNFINISHED, unfinished_name};
+use crate::lease::{Holder, Purpose};
 use crate::marks::{CONDEMNED, PINS};
-use crate::{BackupId, Catalog, Damage, Listed, Repository, Result};
+use crate::{BackupId, Catalog, Damage, Error, Lease, Listed, Repository, Result, Root};
+
+const CLOCK_TOLERANCE_SECONDS: i64 = 3600;
 
 pub struct Options {
     pub rules: Rules,
@@ -56,10 +59,13 @@ pub fn expire(
     crew: &Crew,
     observer: &dyn Observer,
 ) -> Result<Report> {
+    // With its roots mislaid, a repository would look like nothing but unused packs.
+    let is_idle = repository.catalog()?.backups.is_empty()
+        || (options.rules.is_empty() && options.named.is_empty());
+    let may_write = !options.dry_run && !is_idle;
+    let _lease = may_write.then(|| take_sole_lease(repository)).transpose()?;
     let catalog = repository.catalog()?;
     options.named.iter().try_for_each(|&id| catalog.choose(Some(id)).map(drop))?;
-    let is_idle = options.rules.is_empty() && options.named.is_empty();
-    let may_write = !options.dry_run && !is_idle;
     if may_write {
         clear_away_the_dead(repository)?;
     }
@@ -92,24 +98,38 @@ pub fn expire(
     Ok(report)
 }
 
+/// Two expiries could each count on a backup that the other removes. A full disk has no room for a
+/// lease, and needs expiry most.
+fn take_sole_lease(repository: &Repository) -> Result<Option<Lease>> {
+    let lease = unless_disk_is_full(Lease::take(repository, Purpose::Expire, &[]))?;
+    let is_other = |(id, holder): &(BackupId, Holder)| {
+        holder.is_expiry && holder.is_alive && lease.as_ref().is_none_or(|ours| ours.id() != *id)
+    };
+    match repository.holders()?.into_iter().find(is_other) {
+        Some((id, _)) => Err(Error::OtherExpiry(id.began_at())),
+        None => Ok(lease),
+    }
+}
+
+fn unless_disk_is_full<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.is_out_of_space() => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
 /// Ends what killed commands left half done.
 fn clear_away_the_dead(repository: &Repository) -> Result<()> {
     repository.store().discard_abandoned_uploads()?;
     let unfinished = repository.ids_under(UNFINISHED)?;
     let mut holders = repository.holders()?;
     for (id, holder) in holders.extract_if(.., |_, holder| !holder.is_alive) {
-        match repository.break_lease(id, &holder) {
-            // The lease then stays in force, and the next expiry will have room.
-            Err(error) if error.is_out_of_space() => {}
-            outcome => outcome?,
-        }
+        // Without room, the lease stays in force.
+        unless_disk_is_full(repository.break_lease(id, &holder))?;
     }
     for id in unfinished.into_iter().filter(|id| !holders.contains_key(id)) {
         if let Some(root) = repository.root_of(id)? {
-            match repository.complete(&root) {
-                Err(error) if error.is_out_of_space() => {}
-                outcome => outcome?,
-            }
+            unless_disk_is_full(repository.complete(&root))?;
         }
     }
     for id in CONDEMNED.all(repository)? {
@@ -128,24 +148,36 @@ fn reasons_to_keep(
     let is_named = |listed: &&Listed| options.named.contains(&listed.id);
     let newest_first = || catalog.backups.iter().rev();
     let others = || newest_first().filter(|listed| !is_named(listed));
-    let dated: Vec<_> =
-        others().filter_map(|listed| Some((listed.id, listed.root.as_ref()?.stopped_at))).collect();
-    let mut kept = options.rules.keep(&dated);
-    // A rule cannot judge what it cannot date.
-    kept.extend(
-        others()
-            .filter(|listed| listed.root.is_none())
-            .map(|listed| (listed.id, Reason::Unreadable)),
-    );
+    // A backup dated by a wrong clock must not take the place of the ones that follow it.
+    let latest = Timestamp::now().as_second() + CLOCK_TOLERANCE_SECONDS;
+    let (mut dated, mut kept) = (Vec::new(), Vec::new());
+    for listed in others() {
+        match listed.root.as_ref().map(|root| root.stopped_at) {
+            Some(time) if time.as_second() <= latest => dated.push((listed.id, time)),
+            Some(_) => kept.push((listed.id, Reason::FutureDate)),
+            None => kept.push((listed.id, Reason::Unreadable)),
+        }
+    }
+    kept.extend(options.rules.keep(&dated));
 
-    let roots =
-        others().chain(newest_first().filter(is_named)).filter_map(|listed| listed.root.as_ref());
-    for root in roots.filter(|root| root.corrupt_files.is_empty()) {
-        if repository.evident_damage(root)?.is_none() {
-            if kept.iter().all(|&(id, _)| id != root.id) {
-                kept.push((root.id, Reason::LastClean));
-            }
-            break;
+    let roots = || {
+        others().chain(newest_first().filter(is_named)).filter_map(|listed| listed.root.as_ref())
+    };
+    let newest_whole = |is_candidate: fn(&Root) -> bool| {
+        let whole = |root: &Root| Ok(repository.evident_damage(root)?.is_none().then_some(root.id));
+        let found: Option<Result<_>> =
+            roots().filter(|root| is_candidate(root)).find_map(|root| whole(root).transpose());
+        found.transpose()
+    };
+    let clean =
+        newest_whole(|root| root.corrupt_files.is_empty())?.map(|id| (id, Reason::LastClean));
+    let whole = match newest_whole(|_| true)? {
+        Some(id) => vec![(id, Reason::LastWhole)],
+        None => others().map(|listed| (listed.id, Reason::NoneWhole)).collect(),
+    };
+    for (id, reason) in clean.into_iter().chain(whole) {
+        if kept.iter().all(|&(other, _)| other != id) {
+            kept.push((id, reason));
         }
     }
     kept.extend(protections(repository)?);
@@ -166,11 +198,8 @@ fn protections(repository: &Repository) -> Result<Vec<(BackupId, Reason)>> {
 
 /// Removes a backup's root, or else returns what has come to protect it.
 fn remove(repository: &Repository, id: BackupId) -> Result<Vec<Reason>> {
-    match CONDEMNED.put(repository, id) {
-        // Expiry must work on a full disk, where nobody can store a pin either.
-        Err(error) if error.is_out_of_space() => {}
-        outcome => outcome?,
-    }
+    // On a full disk, nobody can store a pin either.
+    unless_disk_is_full(CONDEMNED.put(repository, id))?;
     let protections = protections(repository)?.into_iter();
     let reasons: Vec<_> =
         protections.filter(|&(it, _)| it == id).map(|(_, reason)| reason).collect();

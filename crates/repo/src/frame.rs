@@ -4,8 +4,9 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-use quietio::{Buffer, at_low_priority};
+use quietio::{Buffer, at_low_priority, in_steps};
 use serde::{Deserialize, Serialize};
+use zstd::zstd_safe::{InBuffer, OutBuffer, ResetDirective};
 
 use crate::RawPath;
 use crate::pack::FrameInfo;
@@ -29,7 +30,8 @@ impl Digest {
 }
 
 pub fn slot_digests(slots: &[u8]) -> Vec<Digest> {
-    let digests = || slots.chunks(SLOT_BYTES).map(Digest::of).collect();
+    let digests =
+        || in_steps(slots).flat_map(|step| step.chunks(SLOT_BYTES)).map(Digest::of).collect();
     // Handing a few slots to another thread would cost more than hashing them.
     if slots.len() < FRAME_BYTES / 4 { digests() } else { at_low_priority(digests) }
 }
@@ -170,7 +172,7 @@ impl Encoder {
                 Some((size, Encoding::Lz4(Digest::of(&output[..size]))))
             }),
             Encoder::Zstd(zstd) => at_low_priority(|| {
-                let size = zstd.compress_to_buffer(slots, output).ok()?;
+                let size = compress_in_steps(zstd, slots, output)?;
                 Some((size, Encoding::Zstd(Digest::of(&output[..size]))))
             }),
         };
@@ -189,4 +191,28 @@ impl Encoder {
         let digests = slot_digests(padded);
         self.encode(buffer, digests, Vec::new())
     }
+}
+
+/// Nothing if the result does not fit.
+fn compress_in_steps(
+    zstd: &mut zstd::bulk::Compressor<'_>,
+    input: &[u8],
+    output: &mut [u8],
+) -> Option<usize> {
+    let steps = in_steps(input);
+    if steps.len() == 1 {
+        // Streaming would copy the input.
+        return zstd.compress_to_buffer(input, output).ok();
+    }
+    let (context, mut output) = (zstd.context_mut(), OutBuffer::around(output));
+    context.reset(ResetDirective::SessionOnly).ok()?;
+    context.set_pledged_src_size(Some(input.len() as u64)).ok()?;
+    for step in steps {
+        let mut rest = InBuffer::around(step);
+        context
+            .compress_stream(&mut output, &mut rest)
+            .ok()
+            .filter(|_| rest.pos() == step.len())?;
+    }
+    (context.end_stream(&mut output) == Ok(0)).then(|| output.pos())
 }

@@ -24,11 +24,20 @@ const LEASES: &str = "leases";
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
 const LIFETIME_SECONDS: i64 = 24 * 3600;
 
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Purpose {
+    /// The backup has the lease's id.
+    Backup,
+    Expire,
+    #[serde(other)]
+    Read,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Record {
     at: Timestamp,
-    /// Whether the holder means to publish a backup, under the lease's id.
-    writes: bool,
+    purpose: Purpose,
     backups: BTreeSet<BackupId>,
     process: Option<Process>,
 }
@@ -60,7 +69,7 @@ impl Process {
 struct Series {
     store: Arc<dyn Store>,
     id: BackupId,
-    writes: bool,
+    purpose: Purpose,
     /// How many records there may be, and all that they hold.
     state: Mutex<(u32, BTreeSet<BackupId>)>,
 }
@@ -74,8 +83,8 @@ impl Series {
         let (count, backups) = &mut *self.state.lock().expect("no holder panics");
         backups.extend(more);
         *count += 1;
-        let (writes, backups, process) = (self.writes, backups.clone(), Process::current());
-        let record = Record { at: Timestamp::now(), writes, backups, process };
+        let (purpose, backups, process) = (self.purpose, backups.clone(), Process::current());
+        let record = Record { at: Timestamp::now(), purpose, backups, process };
         record::put(&*self.store, &self.name(*count - 1), &record).map(drop)
     }
 }
@@ -89,11 +98,11 @@ pub struct Lease {
 impl Lease {
     pub(crate) fn take(
         repository: &Repository,
-        writes: bool,
+        purpose: Purpose,
         backups: &[BackupId],
     ) -> Result<Self> {
         let (store, id) = (Arc::clone(&repository.store), BackupId::generate());
-        let series = Arc::new(Series { store, id, writes, state: Mutex::default() });
+        let series = Arc::new(Series { store, id, purpose, state: Mutex::default() });
         let (running, ended) = mpsc::channel();
         let renewed = Arc::clone(&series);
         let thread = std::thread::spawn(move || {
@@ -135,6 +144,7 @@ pub(crate) struct Holder {
     /// A record was damaged, so there may be more backups.
     pub is_unreadable: bool,
     pub is_alive: bool,
+    pub is_expiry: bool,
     may_write: bool,
     records: Vec<String>,
 }
@@ -152,7 +162,7 @@ impl Repository {
                 "holding no lease, since the repository cannot be written ({cause}); an expiry now could make this command fail"
             ));
         };
-        Lease::take(self, false, backups).inspect_err(warn).ok()
+        Lease::take(self, Purpose::Read, backups).inspect_err(warn).ok()
     }
 
     pub(crate) fn holders(&self) -> Result<BTreeMap<BackupId, Holder>> {
@@ -170,9 +180,11 @@ impl Repository {
             };
             let holder = holders.entry(id).or_default();
             holder.records.push(name);
-            holder.may_write |= found.as_ref().map_or(true, |record| record.writes);
+            holder.may_write |=
+                found.as_ref().map_or(true, |record| record.purpose == Purpose::Backup);
             match found {
-                Ok(Record { at, backups, process, .. }) => {
+                Ok(Record { at, purpose, backups, process }) => {
+                    holder.is_expiry |= purpose == Purpose::Expire;
                     holder.backups.extend(backups);
                     holder.is_alive |= is_recent(at) && !process.is_some_and(|it| it.has_ended());
                 }

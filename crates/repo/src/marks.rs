@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::error::split_damage;
+use crate::id::PackObject;
 use crate::record::{self, Empty};
 use crate::{BackupId, Damage, Error, PackId, Repository, Result};
 
@@ -67,6 +68,11 @@ impl Repository {
             Some(PackId { writer: writer.parse().ok()?, number: number.parse().ok()? })
         };
         Ok(self.store().list(DAMAGE)?.into_iter().filter_map(parse).collect())
+    }
+
+    /// Keeps later backups from building on a pack that a reader found damaged.
+    pub fn record_damage(&self, damage: &Damage) -> Result<()> {
+        PackObject::parse(&damage.object).map_or(Ok(()), |object| self.mark_damaged(object.id))
     }
 
     pub(crate) fn mark_damaged(&self, pack: PackId) -> Result<()> {

@@ -58,6 +58,8 @@ pub struct Lineage {
     pub history_digest: Option<Digest>,
     /// The name and time of the WAL summary that reaches the backup's start.
     pub last_summary: Option<String>,
+    /// Relations that were cut while they were read, and so are stored with zeros.
+    pub shrunk_files: Vec<RawPath>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,6 +9,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -44,6 +45,21 @@ fn open_top(path: &Path) -> Result<Arc<File>> {
         .and_then(|()| File::open(path))
         .map(Arc::new)
         .map_err(Error::file("create", path))
+}
+
+/// A disk for WAL often holds other things too, such as an archive, and no backup has those.
+fn is_foreign_to_wal(path: &Path) -> bool {
+    let name = path.strip_prefix(WAL_DIRECTORY).ok().and_then(|inside| inside.iter().next());
+    name.map(OsStrExt::as_bytes).is_some_and(|name| {
+        let is_numbered =
+            name.get(..8).is_some_and(|timeline| timeline.iter().all(u8::is_ascii_hexdigit))
+                && matches!(name.split(|&byte| byte == b'.').next().map(<[u8]>::len), Some(8 | 24));
+        !is_numbered
+            && !matches!(
+                name,
+                b"archive_status" | b"summaries" | b"RECOVERYXLOG" | b"RECOVERYHISTORY"
+            )
+    })
 }
 
 /// The lock lasts while the directory stays open.
@@ -151,7 +167,7 @@ impl<'a> Destination<'a> {
                     .any(|placed| found == link_path(placed.oid) && leads_to(placed))
         };
         let belongs = |found: &Path, kind| match kind {
-            _ if found == marker => true,
+            _ if found == marker || (self.plan.delta && is_foreign_to_wal(found)) => true,
             Kind::Other => is_right_link(found),
             Kind::Directory if found == Path::new(TABLESPACE_LINKS) => true,
             _ if self.plan.tablespaces.iter().any(|placed| found == link_path(placed.oid)) => false,

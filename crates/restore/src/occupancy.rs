@@ -1,5 +1,6 @@
 //! Whether the places that a restore would write are free, or its own to overwrite.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
 use std::io;
@@ -92,8 +93,8 @@ impl Plan<'_> {
             self.check_tablespace(placement, &occupancy)?;
         }
         let wal = self.kept_wal_link();
-        if let Some(link) = wal.as_ref().filter(|link| self.belongs_to_the_source(link)) {
-            let problem = format!("{link:?} leads to the WAL of the cluster that was backed up");
+        if let Some(link) = wal.as_ref().filter(|link| self.belongs_to_another_cluster(link)) {
+            let problem = format!("{link:?} leads to the WAL of another data directory");
             return Err(Error::refused(
                 problem,
                 "remove that link, or point it to a folder of its own",
@@ -168,11 +169,17 @@ impl Plan<'_> {
         }
     }
 
-    /// A plain copy of a data directory has links into the original's folders.
-    fn belongs_to_the_source(&self, place: &Path) -> bool {
-        let source = self.root.source.data_directory.as_path();
-        resolved(source) != resolved(&self.directory)
-            && linked_places(source).contains(&resolved(place))
+    /// A plain copy of a data directory has links into the original's folders. The original may be
+    /// the backup's source, or any server that runs here: each works in its data directory.
+    fn belongs_to_another_cluster(&self, place: &Path) -> bool {
+        let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let mut others: BTreeSet<_> = processes
+            .filter_map(|process| fs::read_link(process.path().join("cwd")).ok())
+            .collect();
+        others.retain(|folder| folder.join(LOCK_FILE).exists());
+        others.insert(resolved(self.root.source.data_directory.as_path()));
+        others.remove(&resolved(&self.directory));
+        others.iter().any(|other| linked_places(other).contains(&resolved(place)))
     }
 
     fn check_tablespace(
@@ -182,7 +189,7 @@ impl Plan<'_> {
     ) -> Result<()> {
         let ours = to.as_path().join(&self.version_directory);
         let is_linked = linked_places(&self.directory).contains(&resolved(to.as_path()))
-            && !self.belongs_to_the_source(to.as_path());
+            && !self.belongs_to_another_cluster(to.as_path());
         // Even an empty folder may be a live cluster's tablespace that has no table yet.
         let is_ours = match Occupancy::of(&ours)? {
             Occupancy::Free => is_linked || !ours.exists(),

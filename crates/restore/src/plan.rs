@@ -69,7 +69,8 @@ impl<'a> Plan<'a> {
         reader: &Reader,
         observer: &dyn Observer,
     ) -> Result<Spared> {
-        let contents = if self.delta { self.survey(repository)? } else { Contents::default() };
+        let contents =
+            if self.delta { self.survey(repository, crew, observer)? } else { Contents::default() };
         let destination = Destination::prepare(self, &contents, observer)?;
         drop(contents);
         let outcome = files::write_all(self, &destination, repository, crew, reader, observer)
@@ -82,14 +83,30 @@ impl<'a> Plan<'a> {
         {
             observer.warn(&format!("could not remove the unfinished restore: {error}"));
         }
+        if let Err(Error::Repository(repo::Error::Damaged(damage))) = &outcome {
+            // On a repository that cannot be written, the error's advice to verify must do.
+            let _ = repository.record_damage(damage);
+        }
         outcome
     }
 
-    /// A delta restore gives up the cluster that is there, so it first looks for damage that would
-    /// leave the user with neither.
-    fn survey(&self, repository: &Repository) -> Result<Contents> {
-        if let Some(damage) = repository.evident_damage(self.root)? {
-            return Err(repo::Error::Damaged(damage).into());
+    /// A delta restore gives up the cluster that is there, so it first makes sure that the whole
+    /// backup can be read. Otherwise the user could be left with neither.
+    fn survey(
+        &self,
+        repository: &Repository,
+        crew: &Crew,
+        observer: &dyn Observer,
+    ) -> Result<Contents> {
+        let report = repo::verify::verify(repository, Some(self.root.id), crew, observer)?;
+        if report.backups.iter().any(|verdict| !verdict.restorable) {
+            let objects: Vec<_> =
+                report.damaged_objects.iter().map(|found| &*found.object).collect();
+            let problem = format!(
+                "cannot be restored, since it needs {}; the directory was left as it was",
+                objects.join(", ")
+            );
+            return Err(Error::malformed(self.root, problem));
         }
         let mut contents = Contents::default();
         for listing in self.root.listings.all() {

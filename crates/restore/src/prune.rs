@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, StatxAttributes, StatxFlags};
 
 /// A mount point's own folder, which belongs to no cluster.
 pub(crate) const LOST_AND_FOUND: &str = "lost+found";
@@ -20,7 +20,8 @@ pub(crate) enum Kind {
     Other,
 }
 
-/// `path` is what `belongs` knows the directory as. Returns the mount points that were left.
+/// `path` is what `belongs` knows the directory as. Returns the mount points that were left: all
+/// but those of PostgreSQL's own folders that belong.
 pub(crate) fn prune(
     directory: &File,
     path: &Path,
@@ -44,7 +45,9 @@ pub(crate) fn prune(
             if !stays {
                 rustix::fs::unlinkat(directory, name, AtFlags::empty())?;
             }
-        } else if !stays && status.st_dev != device {
+        } else if (status.st_dev != device || is_mount_point(directory, name))
+            && !(stays && is_postgres_folder(&path))
+        {
             mount_points.push(path);
         } else {
             let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -57,4 +60,33 @@ pub(crate) fn prune(
         }
     }
     Ok(mount_points)
+}
+
+/// A bind mount has the device of the filesystem that it shows.
+fn is_mount_point(directory: &File, name: &OsStr) -> bool {
+    rustix::fs::statx(directory, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())
+        .is_ok_and(|status| status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+fn is_postgres_folder(path: &Path) -> bool {
+    const FOLDERS: [&str; 17] = [
+        "base",
+        "global",
+        "pg_commit_ts",
+        "pg_dynshmem",
+        "pg_logical",
+        "pg_multixact",
+        "pg_notify",
+        "pg_replslot",
+        "pg_serial",
+        "pg_snapshots",
+        "pg_stat",
+        "pg_stat_tmp",
+        "pg_subtrans",
+        "pg_tblspc",
+        "pg_twophase",
+        "pg_wal",
+        "pg_xact",
+    ];
+    FOLDERS.iter().any(|folder| path.starts_with(folder))
 }

@@ -78,8 +78,14 @@ impl Record<'_> {
         Some((data.u32()?, split_at_first(data.0, 0).0))
     }
 
-    pub fn truncates_a_relation(&self) -> bool {
-        self.kind == TRUNCATE_RELATION
+    /// The relation that this record truncates, and its new length in blocks.
+    pub fn truncation(&self) -> Option<(RelationId, u32)> {
+        let mut data = self.main_data_of(TRUNCATE_RELATION)?;
+        let blocks = data.u32()?;
+        Some((
+            RelationId { tablespace: data.u32()?, database: data.u32()?, number: data.u32()? },
+            blocks,
+        ))
     }
 
     pub(super) fn ends_segment(&self) -> bool {

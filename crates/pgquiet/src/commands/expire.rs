@@ -86,6 +86,9 @@ fn reasons(fate: &Fate) -> String {
         Reason::Pinned => "pinned",
         Reason::InUse => "in use by a running command",
         Reason::LastClean => "the last one free of corrupt pages and known damage",
+        Reason::LastWhole => "the last one with no known damage",
+        Reason::NoneWhole => "every backup is DAMAGED",
+        Reason::FutureDate => "dated in the FUTURE, so no rule can judge it",
         Reason::Unreadable => "UNREADABLE, so no rule can judge it",
     });
     words.collect::<Vec<_>>().join(", ")

@@ -31,7 +31,12 @@ pub enum Reason {
     InUse,
     /// The newest one with no corrupt page and no known damage.
     LastClean,
+    /// The newest one with no known damage.
+    LastWhole,
+    /// Every backup is damaged, so any of them may have what the others lost.
+    NoneWhole,
     Unreadable,
+    FutureDate,
 }
 
 /// Equal for the days of one period.
