@@ -9,12 +9,13 @@ use testkit::Cluster;
 use crate::lab::remove_tree;
 
 const DATASET_SQL: &str = include_str!("../../../bench/dataset.sql");
+/// Written last, so it also tells a whole dataset from an interrupted one.
+pub const RECIPE: &str = "dataset.sql";
 
 /// Starts the server on the dataset in `folder`, which it first builds if need be.
 pub fn start(folder: &Path, scale: u32) -> Result<Cluster> {
     let data_dir = folder.join("data");
-    // Written last, so it also tells a whole dataset from an interrupted one.
-    let recipe = folder.join("dataset.sql");
+    let recipe = folder.join(RECIPE);
     if fs::read_to_string(&recipe).is_ok_and(|built_from| built_from == DATASET_SQL) {
         let mut server = Cluster::adopt(data_dir);
         server.start();

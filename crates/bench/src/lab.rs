@@ -119,12 +119,17 @@ impl Lab {
         command
     }
 
+    /// A place for output, which `reset` clears.
+    pub fn output(&self, name: &str) -> PathBuf {
+        self.output.join(name)
+    }
+
     pub fn repo(&self) -> PathBuf {
-        self.output.join("repo")
+        self.output("repo")
     }
 
     pub fn restored(&self) -> PathBuf {
-        self.output.join("restored")
+        self.output("restored")
     }
 
     /// Gives every run the same start: no earlier output, a fresh checkpoint, a disk at rest.
@@ -132,6 +137,15 @@ impl Lab {
         remove_tree(&self.output)?;
         fs::create_dir(&self.output)?;
         give_to_server_user(&self.output);
+        self.settle()
+    }
+
+    /// Has the next benchmark build the dataset anew, since this one will change it.
+    pub fn spend_dataset(&self) -> Result<()> {
+        Ok(fs::remove_file(self.output.with_file_name(dataset::RECIPE))?)
+    }
+
+    pub fn settle(&self) -> Result<()> {
         self.server.sql("CHECKPOINT");
         self.sync()?;
         thread::sleep(Duration::from_secs(self.options.settle_seconds));

@@ -8,6 +8,7 @@ mod cgroup;
 mod chart;
 mod dataset;
 mod idle;
+mod incremental;
 mod lab;
 mod latency;
 mod machine;
@@ -47,6 +48,10 @@ fn main() -> Result<()> {
             Part::Saturated => saturated::run(&lab)?,
             Part::WorkingSet => working_set::run(&mut lab)?,
         }
+    }
+    // Last, since it changes the dataset.
+    if matches!(suite, Suite::Incremental | Suite::All) {
+        incremental::run(&lab)?;
     }
     lab.close()
 }

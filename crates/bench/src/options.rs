@@ -14,7 +14,9 @@ pub enum Suite {
     Cache,
     /// What a busy database feels (see --parts)
     Impact,
-    /// Speed, cache and every part of impact
+    /// Incremental backups, a long history, and restoring by cloning
+    Incremental,
+    /// All of these, with every part of impact
     All,
 }
 
@@ -96,7 +98,7 @@ impl Options {
             _ if !self.parts.is_empty() => self.parts.clone(),
             Suite::All => Part::value_variants().to_vec(),
             Suite::Impact => vec![Part::Latency],
-            Suite::Speed | Suite::Cache => Vec::new(),
+            Suite::Speed | Suite::Cache | Suite::Incremental => Vec::new(),
         };
         if self.chart.is_some() && !parts.contains(&Part::Latency) {
             parts.push(Part::Latency);

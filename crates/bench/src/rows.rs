@@ -88,17 +88,7 @@ impl Row {
             Tool::Pgbackrest => {
                 let mut create = pgbackrest(lab, "stanza-create");
                 create.args(pgbackrest_source(lab)).try_run().map_err(Error::msg)?;
-                command = pgbackrest(lab, "backup");
-                command.args(pgbackrest_source(lab)).arg(format!("--process-max={}", cores()));
-                command.args(["--type=full", "--start-fast", "--repo1-bundle", "--repo1-block"]);
-                // Archiving would load the server during the other tools' runs too.
-                command.arg("--no-archive-check");
-                if self.compressed() {
-                    command.args(["--compress-type=zst", "--compress-level=1"]);
-                } else {
-                    command.arg("--compress-type=none");
-                }
-                command.args(&lab.options.pgbackrest_arg);
+                command = pgbackrest_backup(lab, "full", self.compressed());
             }
         }
         Ok(command)
@@ -169,6 +159,21 @@ pub fn wrap<'a>(wrapper: &'a mut Command, command: &Command) -> &'a mut Command 
 fn pgquiet(lab: &Lab, action: &str) -> Command {
     let mut command = lab.command(lab.program("pgquiet"));
     command.args([action, "--repo"]).arg(lab.repo()).args(&lab.options.pgquiet_arg);
+    command
+}
+
+pub fn pgbackrest_backup(lab: &Lab, kind: &str, compressed: bool) -> Command {
+    let mut command = pgbackrest(lab, "backup");
+    command.args(pgbackrest_source(lab)).arg(format!("--process-max={}", cores()));
+    command.args([&format!("--type={kind}"), "--start-fast", "--repo1-bundle", "--repo1-block"]);
+    // Archiving would load the server during the other tools' runs too.
+    command.arg("--no-archive-check");
+    if compressed {
+        command.args(["--compress-type=zst", "--compress-level=1"]);
+    } else {
+        command.arg("--compress-type=none");
+    }
+    command.args(&lab.options.pgbackrest_arg);
     command
 }
 
