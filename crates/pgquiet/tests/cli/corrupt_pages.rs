@@ -6,9 +6,10 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use serde_json::{Value, json};
 use testkit::Cluster;
 
-use crate::harness::{Repo, add_table, assert_sound, flip_bit, overwrite, recover};
-
-const PAGE_BYTES: u64 = 8192;
+use crate::harness::{
+    Method, PAGE_BYTES, Repo, add_table, assert_sound, flip_bit, overwrite, recover,
+    summarizing_cluster,
+};
 
 /// Nothing but a query or a checkpoint writes its pages.
 fn still_cluster(checksums: bool, tables: &[&str]) -> Cluster {
@@ -122,4 +123,25 @@ fn blocks_past_a_tables_first_gigabyte_keep_their_numbers() {
     let backup = Repo::new().backup(&source).arg("--json").exits(3).json();
     let block = SEGMENT_BYTES / PAGE_BYTES + 2;
     assert_eq!(corrupt_blocks(&backup), json!({"public.large": [[block, block]]}));
+}
+
+#[test]
+fn a_corrupt_page_marks_every_later_backup_until_it_is_mended() {
+    for method in Method::BOTH {
+        let source = summarizing_cluster();
+        source.sql("CHECKPOINT");
+        let flip = || flip_bit(&source.relation_path("items"), 3 * PAGE_BYTES + 5000);
+        flip();
+        let repo = Repo::new();
+        repo.backup(&source).exits(3);
+        for _ in 0..2 {
+            let backup = repo.backup_by(method, &source).arg("--json").exits(3).json();
+            method.assert_made(&backup);
+            assert_eq!(corrupt_blocks(&backup), json!({"public.items": [[3, 3]]}));
+        }
+
+        flip();
+        assert_eq!(corrupt_blocks(&repo.increment(method, &source)), json!({}));
+        repo.assert_restores(&source);
+    }
 }

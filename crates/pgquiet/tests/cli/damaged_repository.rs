@@ -6,7 +6,10 @@ use std::path::Path;
 use serde_json::json;
 use testkit::files_under;
 
-use crate::harness::{Repo, assert_cannot_start, assert_matches, flip_bit, id_of, small_cluster};
+use crate::harness::{
+    LANDMARK, Method, Repo, add_landmark, assert_cannot_start, assert_matches, find_stored,
+    flip_bit, id_of, small_cluster, summarizing_cluster,
+};
 
 fn flip_a_bit(object: &Path) {
     flip_bit(object, object.metadata().unwrap().len() / 2);
@@ -56,6 +59,8 @@ fn damage_to_any_pack_is_found(damage: fn(&Path)) {
     }
 
     packs.iter().for_each(|pack| damage(pack));
+    // A backup does not read the frames that it inherits, so it learns of a flipped bit from this.
+    repo.command("verify").exits(3);
     let next = id_of(&repo.backup(&source).json());
     repo.command("verify").exits(3).assert_prints(&[
         &format!("{whole}  whole"),
@@ -100,4 +105,46 @@ fn damage_to_any_record_is_found_and_costs_no_backup() {
     let directory = repo.unused_path();
     repo.restore(&directory).exits(3).assert_tells(&["damaged"]);
     assert_matches(&directory, &source);
+}
+
+/// `harm` gets the pack that holds a table which never changes, and the offset of its row.
+fn the_next_backup_stores_the_pages_again(harm: impl Fn(&Repo, &Path, u64)) {
+    let source = summarizing_cluster();
+    add_landmark(&source);
+    for method in Method::BOTH {
+        let repo = Repo::new();
+        repo.backup(&source).option("--compress", "none").option("--pack-size", "4MB").succeeds();
+        let (pack, offset) = find_stored(&repo.packs(), LANDMARK);
+        harm(&repo, &pack, offset);
+
+        let next = id_of(&repo.increment(method, &source));
+        repo.command("verify").option("--backup", &next).succeeds();
+        repo.assert_restores(&source);
+    }
+}
+
+#[test]
+fn no_backup_builds_on_a_pack_that_verify_found_damaged() {
+    the_next_backup_stores_the_pages_again(|repo, pack, offset| {
+        flip_bit(pack, offset);
+        repo.command("verify").exits(3);
+    });
+}
+
+#[test]
+fn no_backup_builds_on_a_pack_that_a_restore_found_damaged() {
+    the_next_backup_stores_the_pages_again(|repo, pack, offset| {
+        flip_bit(pack, offset);
+        repo.restore(&repo.unused_path()).exits(3);
+    });
+}
+
+#[test]
+fn no_backup_builds_on_a_missing_pack() {
+    the_next_backup_stores_the_pages_again(|_, pack, _| remove(pack));
+}
+
+#[test]
+fn no_backup_builds_on_a_truncated_pack() {
+    the_next_backup_stores_the_pages_again(|_, pack, _| truncate(pack));
 }

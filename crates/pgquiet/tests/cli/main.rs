@@ -2,15 +2,22 @@
 //!
 //! Some tests mount disk images or restore as root, so they need root or passwordless sudo.
 
+mod audit;
+mod clones;
 mod corrupt_pages;
 mod damaged_repository;
+mod delta;
 mod disks;
+mod fallbacks;
 mod harness;
+mod incrementals;
 mod interruptions;
 mod layouts;
 mod live_servers;
+mod model;
 mod page_cache;
 mod refusals;
 mod restored_servers;
 mod round_trip;
 mod settings;
+mod upgrades;

@@ -1,10 +1,15 @@
 //! Sample data, and damage to it.
 
-use std::fs::File;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use testkit::Cluster;
+use testkit::{Cluster, Run, files_under};
+
+pub const PAGE_BYTES: u64 = 8192;
 
 /// A running server with the default configuration and a 1 MB table named `items`.
 pub fn small_cluster() -> Cluster {
@@ -48,4 +53,45 @@ pub fn flip_bit(path: &Path, offset: u64) {
     let mut byte = [0];
     File::open(path).unwrap().read_exact_at(&mut byte, offset).unwrap();
     overwrite(path, offset, &[byte[0] ^ 1]);
+}
+
+/// `cp -a`, which keeps owners, times and links.
+pub fn copy_tree(from: &Path, to: &Path) {
+    Command::new("cp").arg("-a").arg(from).arg(to).run();
+}
+
+/// The length and a hash of every file under `root`, to show that nothing there was written.
+pub fn fingerprint(root: &Path) -> BTreeMap<PathBuf, (usize, u64)> {
+    let describe = |path: PathBuf| {
+        let bytes = fs::read(&path).unwrap();
+        (path, (bytes.len(), BuildHasherDefault::<DefaultHasher>::new().hash_one(&bytes)))
+    };
+    files_under(root).into_iter().map(describe).collect()
+}
+
+/// Where a table's first file would be in another copy of the cluster.
+pub fn relation_in(directory: &Path, source: &Cluster, relation: &str) -> PathBuf {
+    directory.join(source.relation_path(relation).strip_prefix(source.data_dir()).unwrap())
+}
+
+/// The pack that holds `text`, in an uncompressed repository, and the offset of the text.
+#[track_caller]
+pub fn find_stored(packs: &[PathBuf], text: &str) -> (PathBuf, u64) {
+    let search = |pack: &PathBuf| {
+        let output = Command::new("grep").args(["-aboF", "-m1", text]).arg(pack).try_run().ok()?;
+        Some((pack.clone(), output.split_once(':')?.0.parse().ok()?))
+    };
+    let found: Vec<_> = packs.iter().filter_map(search).collect();
+    assert_eq!(found.len(), 1, "{text:?} should be in exactly one pack: {found:?}");
+    found[0].clone()
+}
+
+/// The text of the only row of `landmark`.
+pub const LANDMARK: &str = "a row that is easy to find in a pack";
+
+/// It is frozen, so its page is in the WAL of no later backup.
+pub fn add_landmark(cluster: &Cluster) {
+    cluster.sql(&format!(
+        "CREATE TABLE landmark AS SELECT '{LANDMARK}'::text AS body; VACUUM FREEZE landmark"
+    ));
 }
