@@ -113,7 +113,8 @@ need_build_tools() {
     fi
 }
 
-# Without root the tests that mount images cannot run anyway, and say so themselves.
+# Being unable to install them is no error here: only the tests that mount images need them, and
+# without root those fail anyway.
 need_filesystem_tools() {
     local missing=()
     have mount || missing+=(mount)
