@@ -22,6 +22,7 @@ const UPLOAD_PREFIX: &str = "upload-";
 /// A backup holds every row and password hash of its cluster.
 const DIRECTORY_MODE: u32 = 0o700;
 
+#[derive(Clone)]
 pub struct FolderStore {
     root: PathBuf,
     reader: Reader,
@@ -36,6 +37,14 @@ fn entries(folder: &Path) -> Result<Vec<fs::DirEntry>> {
     match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries.and_then(Iterator::collect).map_err(failed("list", folder)),
+    }
+}
+
+/// A folder that was retired meanwhile has nothing left to make durable.
+fn sync_unless_gone(folder: &Path) -> io::Result<()> {
+    match quietio::sync_directory(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
     }
 }
 
@@ -69,12 +78,16 @@ impl FolderStore {
         }
     }
 
+    fn make_folder_of(&self, target: &Path) -> io::Result<()> {
+        quietio::create_directories(target.parent().unwrap_or(&self.root), self.new_modes()?.0)
+    }
+
     fn start_upload(&self, target: &Path) -> io::Result<(File, TempPath)> {
         quietio::create_directories(&self.root, DIRECTORY_MODE)?;
-        let (directory_mode, file_mode) = self.new_modes()?;
+        let (_, file_mode) = self.new_modes()?;
         let uploads = self.root.join(UPLOADS);
         quietio::create_directories(&uploads, DIRECTORY_MODE)?;
-        quietio::create_directories(target.parent().unwrap_or(&self.root), directory_mode)?;
+        self.make_folder_of(target)?;
         loop {
             let mut builder = tempfile::Builder::new();
             builder.prefix(UPLOAD_PREFIX).permissions(fs::Permissions::from_mode(file_mode));
@@ -135,7 +148,13 @@ impl Store for FolderStore {
         let (file, temporary) =
             self.as_the_owner(|| self.start_upload(&target)).map_err(failed("create", &target))?;
         let appender = Appender::new(file, window);
-        Ok(Box::new(FileUpload { appender, temporary, target, lost_bytes: false }))
+        Ok(Box::new(FileUpload {
+            store: self.clone(),
+            appender,
+            temporary,
+            target,
+            lost_bytes: false,
+        }))
     }
 
     fn open(&self, name: &str) -> Result<Box<dyn Object>> {
@@ -156,7 +175,7 @@ impl Store for FolderStore {
         match fs::remove_file(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             outcome => outcome
-                .and_then(|()| quietio::sync_directory(path.parent().unwrap_or(&self.root)))
+                .and_then(|()| sync_unless_gone(path.parent().unwrap_or(&self.root)))
                 .map_err(failed("delete", &path)),
         }
     }
@@ -164,10 +183,7 @@ impl Store for FolderStore {
     fn make_durable(&self, prefix: &str) -> Result<()> {
         // Whoever made the folders above may have been killed before syncing those, too.
         for folder in Path::new(prefix).ancestors().map(|folder| self.root.join(folder)) {
-            match quietio::sync_directory(&folder) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                outcome => outcome.map_err(failed("sync", &folder))?,
-            }
+            sync_unless_gone(&folder).map_err(failed("sync", &folder))?;
         }
         Ok(())
     }
@@ -192,6 +208,7 @@ impl Store for FolderStore {
 }
 
 struct FileUpload {
+    store: FolderStore,
     appender: Appender,
     temporary: TempPath,
     target: PathBuf,
@@ -204,9 +221,17 @@ impl FileUpload {
             return Err(io::Error::other("an earlier write failed"));
         }
         self.appender.finish()?;
-        let created = quietio::rename_unless_present(&self.temporary, &self.target)?;
+        let rename = || quietio::rename_unless_present(&self.temporary, &self.target);
+        let created = match rename() {
+            // The folder was still empty, so it may have been retired.
+            Err(error) if error.kind() == io::ErrorKind::NotFound && self.temporary.exists() => {
+                self.store.as_the_owner(|| self.store.make_folder_of(&self.target))?;
+                rename()?
+            }
+            outcome => outcome?,
+        };
         // Also when another writer won: our caller will rely on that object, synced or not yet.
-        self.target.parent().map_or(Ok(()), quietio::sync_directory)?;
+        self.target.parent().map_or(Ok(()), sync_unless_gone)?;
         Ok(created)
     }
 }

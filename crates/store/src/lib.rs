@@ -89,7 +89,7 @@ pub trait Store: Send + Sync {
     /// [`Upload::finish`] can leave one that is visible, yet would not survive a power cut.
     fn make_durable(&self, prefix: &str) -> Result<()>;
 
-    /// Says that nothing is under `prefix/` or will be put there, so that its folder can go.
+    /// Says that nothing is under `prefix/`, so that its folder can go. An upload may still end there.
     fn retire_prefix(&self, _prefix: &str) {}
 
     /// Frees what killed writers left of their unfinished objects.

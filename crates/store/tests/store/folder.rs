@@ -41,6 +41,15 @@ fn sweeping_takes_only_abandoned_uploads() {
 }
 
 #[test]
+fn an_upload_can_be_finished_after_its_folder_was_retired() {
+    let (store, _backing) = in_new_folder(ReadPath::Auto);
+    let upload = start(&store, "a/b/c", b"1");
+    store.retire_prefix("a/b");
+    assert!(upload.finish().unwrap());
+    assert_eq!(contents(&store, "a/b/c").unwrap(), b"1");
+}
+
+#[test]
 fn objects_are_private_unless_the_folders_group_may_read() {
     let mode = |path: &Path| fs::metadata(path).unwrap().mode() & 0o777;
     for (folder_mode, widest) in [(0o700, 0o700), (0o707, 0o700), (0o777, 0o750)] {
@@ -96,4 +105,21 @@ fn an_upload_that_met_a_full_disk_cannot_be_finished_once_there_is_room() {
     store.delete("ballast").unwrap();
     upload.finish().unwrap_err();
     assert!(store.list("").unwrap().is_empty());
+}
+
+#[test]
+fn what_root_writes_in_another_users_repository_belongs_to_that_user() {
+    // Nobody else can write in another user's name.
+    if !testkit::is_root() {
+        return;
+    }
+    let (scratch, user) = (testkit::Scratch::new(), testkit::server_user());
+    let folder = scratch.create_dir("store");
+    store_in(&folder).put_if_absent("a/b/c", b"1").unwrap();
+    let owner = |path: &Path| fs::metadata(path).map(|it| (it.uid(), it.gid())).unwrap();
+    for name in ["tmp", "a", "a/b", "a/b/c"] {
+        assert_eq!(owner(&folder.join(name)), (user.uid.as_raw(), user.gid.as_raw()), "{name}");
+    }
+    fs::write(folder.join("afterwards"), "").unwrap();
+    assert_eq!(owner(&folder.join("afterwards")).0, 0);
 }
