@@ -210,8 +210,9 @@ impl<'repository> Draft<'repository> {
     pub fn discard(&self) -> Result<()> {
         let store = self.repository.store();
         // Even a put that reports failure may have stored the root. And a copy of this process, revived
-        // from a machine's snapshot, finds the backup that its original went on to finish.
-        if self.repository.listed(self.id)?.is_some() {
+        // from a machine's snapshot, finds its lease gone: its original may have finished the backup,
+        // whose packs later ones use even after it has expired.
+        if self.repository.listed(self.id)?.is_some() || !self.lease.is_in_force()? {
             return Ok(());
         }
         // A claim that outlived us would keep the other draft from ever freeing its space.

@@ -119,6 +119,11 @@ impl Lease {
         self.series.id
     }
 
+    /// False once an expiry has broken it, or another copy of this process has given it up.
+    pub(crate) fn is_in_force(&self) -> Result<bool> {
+        record::exists(&*self.series.store, &self.series.name(0))
+    }
+
     /// A backup is safe from here on only if its root is still there afterwards.
     pub(crate) fn hold(&self, backups: &[BackupId]) -> Result<()> {
         self.series.extend(backups)

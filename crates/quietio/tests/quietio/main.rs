@@ -3,6 +3,7 @@
 mod appending;
 mod crew;
 mod durability;
+mod pacing;
 mod placement;
 mod reading;
 

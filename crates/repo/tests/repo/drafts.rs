@@ -27,13 +27,6 @@ fn with_leftovers() -> TempDir {
     folder
 }
 
-fn listed(folder: &Path) -> Vec<BackupId> {
-    match open(folder).catalog() {
-        Err(Error::Absent(_)) => Vec::new(),
-        catalog => catalog.unwrap().backups.iter().map(|listed| listed.id).collect(),
-    }
-}
-
 fn back_up_or_discard(repository: &Repository, files: &Files) -> Result<BackupId> {
     let draft = begin(repository, 1 << 20)?;
     let outcome = store(&draft, files, RAW).and_then(|root| draft.publish(&root));
@@ -46,13 +39,21 @@ fn fail_each_step(prepare: fn() -> TempDir, fault: Fault, strikes: fn(usize, usi
     for chosen in 0.. {
         let folder = prepare();
         let folder = folder.path();
-        let faults = Faults::new(move |step| strikes(step.number, chosen).then_some(fault));
+        // A lease that cannot be given up runs out, so that is no reason to fail.
+        let ends_lease = Arc::new(AtomicBool::new(false));
+        let noted = Arc::clone(&ends_lease);
+        let faults = Faults::new(move |step| {
+            let is_lease = step.action == "delete" && step.name.starts_with("leases/");
+            noted.fetch_or(is_lease && step.number == chosen, Ordering::Relaxed);
+            strikes(step.number, chosen).then_some(fault)
+        });
         let outcome = back_up_or_discard(&faults.open(folder), &files);
         if faults.steps() <= chosen {
             assert!(chosen > 20);
             return assert_whole(folder, outcome.unwrap(), &files);
         }
-        assert!(outcome.is_err(), "the failure of step {chosen} was swallowed");
+        let is_excused = ends_lease.load(Ordering::Relaxed);
+        assert!(outcome.is_err() || is_excused, "the failure of step {chosen} was swallowed");
         let survivors = listed(folder);
         survivors.iter().for_each(|&id| assert_whole(folder, id, &files));
 
@@ -173,6 +174,7 @@ fn two_failed_drafts_free_all_their_space() {
     store(&claimer, &changed_files(), RAW).unwrap();
     claimer.discard().unwrap();
     first.discard().unwrap();
+    drop((first, claimer));
     assert_eq!(objects(folder.path(), ""), ["generations/0001", "repository"]);
 }
 

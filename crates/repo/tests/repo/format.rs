@@ -19,10 +19,6 @@ fn varint(number: u64) -> Vec<u8> {
     }
 }
 
-fn record(json: &str) -> String {
-    format!("{json}\n{}\n", hex::encode(digest(format!("{json}\n").as_bytes())))
-}
-
 #[test]
 fn packs_listings_and_records_are_laid_out_as_specified() {
     let (folder, content) = (tempdir().unwrap(), noise(1, SLOT_BYTES));
@@ -34,9 +30,9 @@ fn packs_listings_and_records_are_laid_out_as_specified() {
     let random = u64::from_str_radix(&root.id.to_string()[16..], 16).unwrap();
     let writer = [varint(root.id.began_at().as_second() as u64), varint(random)].concat();
     let frame_id = |pack: u8, ordinal: u8| [&writer[..], &[pack, ordinal]].concat();
-    let (files_kind, one, raw) = (&[0][..], &[1][..], &[0][..]);
+    let (files_kind, one, raw, none_dropped) = (&[0][..], &[1][..], &[0][..], &[0][..]);
     let pack_head = [&writer[..], &[0], files_kind, &varint(8192)].concat();
-    let frame_head = [&frame_id(0, 0)[..], &varint(0), &varint(8192), raw].concat();
+    let frame_head = [&frame_id(0, 0)[..], &varint(0), &varint(8192), raw, none_dropped].concat();
     let origin = [1, b'a', 0, 1];
     let index = [&pack_head, one, &frame_head, one, &digest(&content), one, &origin].concat();
     let trailer = [&(index.len() as u32).to_le_bytes()[..], &digest(&index), b"pgqpack1"].concat();

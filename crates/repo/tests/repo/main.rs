@@ -2,7 +2,12 @@
 
 mod damage;
 mod drafts;
+mod expiry_races;
 mod faulty_store;
 mod format;
+mod history;
+mod incrementals;
+mod low_priority;
+mod retention;
 mod round_trip;
 mod synthetic;

@@ -93,6 +93,85 @@ pub fn store(draft: &Draft<'_>, files: &Files, compression: Compression) -> Resu
     Ok(Root { sizes, ..root(draft, Listings { files, added: empty.clone(), wal: empty }) })
 }
 
+/// Everything but publishing, with only the slots that the newest backup and any leftovers lack.
+pub fn store_changes(draft: &Draft<'_>, files: &Files, compression: Compression) -> Result<Root> {
+    let (repository, leftovers, pool) =
+        (draft.repository(), draft.claim_leftovers()?, BufferPool::new(1));
+    let mut roots = repository.catalog()?.backups.into_iter().rev().filter_map(|it| it.root);
+    let parent = roots.find_map(|root| draft.adopt(root).transpose()).transpose()?;
+    let mut earlier = parent.as_ref().map(Parent::files).transpose()?;
+    let mut reader = FrameReader::new(repository, &pool);
+    let (mut data, mut encoder) = (packs(draft, PackKind::Files), Encoder::new(compression));
+    let mut gatherer = Gatherer::new(packs(draft, PackKind::Files), compression);
+    let mut listings = ListingWriter::new(packs(draft, PackKind::Listings));
+    parent.iter().try_for_each(|parent| listings.build_on(parent))?;
+    let mut sizes = Sizes::default();
+    for (path, bytes) in files {
+        let entry = earlier.as_mut().map(|files| files.take(path)).transpose()?.flatten();
+        let (map, mut extents) = (entry.map(|entry| FileMap::new(entry.extents())), Vec::new());
+        for (bytes, offset) in bytes.chunks(FRAME_BYTES).zip((0..).step_by(FRAME_BYTES)) {
+            let piece = Piece { offset, length: bytes.len(), is_last: false };
+            let mut padded = bytes.to_vec();
+            padded.resize(piece.slots() * SLOT_BYTES, 0);
+            let digests = slot_digests(&padded);
+            let mut found = match parent.as_ref().zip(map.as_ref()) {
+                Some((parent, map)) => inherit(repository, parent, map, path, piece, &digests)?,
+                None => vec![None; digests.len()],
+            };
+            leftovers.find(&mut reader, path, piece.first_slot(), &digests, &mut found)?;
+            let fresh: Vec<_> = (0..found.len()).filter(|&index| found[index].is_none()).collect();
+            sizes.reused_bytes += ((found.len() - fresh.len()) * SLOT_BYTES) as u64;
+            let slot = |index: usize| &padded[index * SLOT_BYTES..][..SLOT_BYTES];
+            let file_slot = |index: usize| piece.first_slot() + index as u64;
+            if fresh.len() < LOOSE_SLOTS {
+                for index in fresh {
+                    let extent =
+                        gatherer.add(slot(index), digests[index], path, file_slot(index))?;
+                    found[index] = Some(extent);
+                }
+            } else {
+                let (mut buffer, mut origins) = (pool.take(), Vec::new());
+                for (place, &index) in buffer.chunks_mut(SLOT_BYTES).zip(&fresh) {
+                    place.copy_from_slice(slot(index));
+                    Origin::push(&mut origins, path, file_slot(index));
+                }
+                let digests = fresh.iter().map(|&index| digests[index]).collect();
+                let frame = data.append(encoder.encode(buffer, digests, origins))?;
+                for (position, index) in fresh.into_iter().enumerate() {
+                    found[index] = Some(Extent::slot(frame, position));
+                }
+            }
+            found.into_iter().flatten().for_each(|slot| push_extent(&mut extents, slot));
+        }
+        listings.add(file_entry(path.clone(), bytes.len() as u64, extents))?;
+    }
+    data.seal()?;
+    gatherer.seal()?;
+    let (files, empty) = (listings.end_listing()?, listings.end_listing()?);
+    listings.seal()?;
+    let listings = Listings { files, added: empty.clone(), wal: empty };
+    Ok(Root { sizes, compression: compression.to_string(), ..root(draft, listings) })
+}
+
+fn inherit(
+    repository: &Repository,
+    parent: &Parent<'_>,
+    map: &FileMap,
+    path: &RawPath,
+    piece: Piece,
+    digests: &[Digest],
+) -> Result<Vec<Option<Extent>>> {
+    let (inheritance, mut found) = (parent.inheritance(map, piece)?, vec![None; digests.len()]);
+    let earlier = repository.digests(&inheritance.extents())?;
+    for ((index, extent), digest) in inheritance.each_slot().zip(earlier) {
+        found[index] = (digests[index] == digest).then_some(extent);
+    }
+    if found.contains(&None) && parent.is_too_scattered(&inheritance, path, piece)? {
+        found.fill(None);
+    }
+    Ok(found)
+}
+
 pub fn file_entry(path: RawPath, size: u64, extents: Vec<Extent>) -> Entry {
     Entry { path, mode: 0o600, content: Content::File { size, modified_unix_seconds: -2, extents } }
 }
@@ -139,8 +218,23 @@ pub fn read_back(repository: &Repository, id: BackupId) -> Result<Files> {
 }
 
 pub fn verify(folder: &Path) -> Result<Report> {
-    let crew = Crew::new(1, Arc::new(Pacer::new(Limits::UNPACED, Interrupt::default())));
-    repo::verify::verify(&open(folder), None, &crew, &Unobserved)
+    repo::verify::verify(&open(folder), None, &crew(), &Unobserved)
+}
+
+pub fn crew() -> Crew {
+    Crew::new(1, Arc::new(Pacer::new(Limits::UNPACED, Interrupt::default())))
+}
+
+pub fn listed(folder: &Path) -> Vec<BackupId> {
+    match open(folder).catalog() {
+        Err(Error::Absent(_)) => Vec::new(),
+        catalog => catalog.unwrap().backups.iter().map(|listed| listed.id).collect(),
+    }
+}
+
+/// The bytes of a record that holds `json`.
+pub fn record(json: &str) -> String {
+    format!("{json}\n{}\n", &blake3::hash(format!("{json}\n").as_bytes()).to_hex()[..32])
 }
 
 /// The names of the objects under `prefix/`, in full.
