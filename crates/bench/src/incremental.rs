@@ -10,14 +10,14 @@ use testkit::page_cache::evict;
 use testkit::{Disk, Filesystem, Run, can_mount};
 
 use crate::lab::{Lab, remove_tree};
-use crate::measure::{MIB, run_and_sync, size_mib};
+use crate::measure::{MIB, run_and_sync, size_mib, used_mib};
 use crate::rows::{Row, Tool, UNPACED, pgbackrest_backup};
 use crate::samples::Samples;
 use crate::table;
 
 const CHANGE_SQL: &str = include_str!("../../../bench/change.sql");
 const RUNS: u32 = 3;
-const PERCENTS: [u32; 3] = [1, 10, 20];
+pub const PERCENTS: [u32; 3] = [1, 10, 20];
 const HISTORY: u32 = 50;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,18 +71,23 @@ impl Taker {
     }
 }
 
-pub fn run(lab: &Lab) -> Result<()> {
+pub fn prepare_for_changes(lab: &Lab) -> Result<()> {
     lab.spend_dataset()?;
     // Autovacuum would give the tools different changes to find.
     lab.server.sql(
         "ALTER SYSTEM SET summarize_wal = on; ALTER SYSTEM SET autovacuum = off; SELECT pg_reload_conf()",
     );
+    Ok(())
+}
+
+pub fn run(lab: &Lab) -> Result<()> {
+    prepare_for_changes(lab)?;
     compare_tools(lab)?;
     long_history(lab)?;
     clone_restore(lab)
 }
 
-fn change(lab: &Lab, percent: u32) {
+pub fn change(lab: &Lab, percent: impl std::fmt::Display) {
     lab.server.sql(&format!("\\set percent {percent}\n{CHANGE_SQL}"));
 }
 
@@ -260,10 +265,4 @@ fn clone_restore(lab: &Lab) -> Result<()> {
         rows,
     );
     Ok(())
-}
-
-fn used_mib(mount_point: &Path) -> Result<f64> {
-    rustix::fs::syncfs(fs::File::open(mount_point)?)?;
-    let space = rustix::fs::statvfs(mount_point)?;
-    Ok(((space.f_blocks - space.f_bfree) * space.f_frsize) as f64 / MIB)
 }

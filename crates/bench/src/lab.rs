@@ -142,7 +142,7 @@ impl Lab {
 
     /// Has the next benchmark build the dataset anew, since this one will change it.
     pub fn spend_dataset(&self) -> Result<()> {
-        Ok(fs::remove_file(self.output.with_file_name(dataset::RECIPE))?)
+        Ok(fs::write(self.output.with_file_name(dataset::RECIPE), "")?)
     }
 
     pub fn settle(&self) -> Result<()> {

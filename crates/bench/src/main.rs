@@ -6,6 +6,7 @@
 mod cache;
 mod cgroup;
 mod chart;
+mod combine;
 mod dataset;
 mod idle;
 mod incremental;
@@ -49,7 +50,10 @@ fn main() -> Result<()> {
             Part::WorkingSet => working_set::run(&mut lab)?,
         }
     }
-    // Last, since it changes the dataset.
+    // Last, since they change the dataset.
+    if matches!(suite, Suite::Combine | Suite::All) {
+        combine::run(&lab)?;
+    }
     if matches!(suite, Suite::Incremental | Suite::All) {
         incremental::run(&lab)?;
     }

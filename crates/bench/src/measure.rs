@@ -67,3 +67,10 @@ pub fn proc_field(path: &str, name: &str) -> Result<f64> {
         .find_map(|rest| rest.split_whitespace().next()?.parse().ok())
         .with_context(|| format!("{path} has no {name}"))
 }
+
+/// Of the whole filesystem, which is synced first.
+pub fn used_mib(mount_point: &Path) -> Result<f64> {
+    rustix::fs::syncfs(File::open(mount_point)?)?;
+    let space = rustix::fs::statvfs(mount_point)?;
+    Ok(((space.f_blocks - space.f_bfree) * space.f_frsize) as f64 / MIB)
+}

@@ -16,6 +16,8 @@ pub enum Suite {
     Impact,
     /// Incremental backups, a long history, and restoring by cloning
     Incremental,
+    /// Combining backups, beside pg_combinebackup
+    Combine,
     /// All of these, with every part of impact
     All,
 }
@@ -98,7 +100,7 @@ impl Options {
             _ if !self.parts.is_empty() => self.parts.clone(),
             Suite::All => Part::value_variants().to_vec(),
             Suite::Impact => vec![Part::Latency],
-            Suite::Speed | Suite::Cache | Suite::Incremental => Vec::new(),
+            Suite::Speed | Suite::Cache | Suite::Incremental | Suite::Combine => Vec::new(),
         };
         if self.chart.is_some() && !parts.contains(&Part::Latency) {
             parts.push(Part::Latency);

@@ -1,17 +1,52 @@
 //! CRC-32C, which guards the control file, WAL records and manifest entries.
 
-use crc_fast::CrcAlgorithm::Crc32Iscsi;
-
 /// The CRC-32C of `bytes`.
 pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
 /// The CRC of two pieces joined, given the CRC of each.
-///
-/// One call costs as much as hashing about twenty pages, so combine extents rather than pages.
 pub fn combine(first: u32, second: u32, second_len: u64) -> u32 {
-    crc_fast::checksum_combine(Crc32Iscsi, first.into(), second.into(), second_len) as u32
+    shift(first, second_len) ^ second
+}
+
+/// The CRC of a file after `count` zeros are added to it.
+pub fn append_zeros(crc: u32, count: u64) -> u32 {
+    !shift(!crc, count)
+}
+
+/// What these bytes change in a file's CRC, by exclusive or, when they replace zeros or are replaced
+/// by zeros. `following` is how many bytes of the file come after them.
+pub fn effect_of(bytes: &[u8], following: u64) -> u32 {
+    shift(crc32c(bytes) ^ append_zeros(0, bytes.len() as u64), following)
+}
+
+/// Multiplies by x to the power of 8 × `bytes`. The library's own way costs as much as hashing
+/// twenty pages, which is too much to spend on each changed page.
+fn shift(crc: u32, bytes: u64) -> u32 {
+    /// The factor for each power of two.
+    const FACTORS: [u32; 64] = {
+        let (mut factors, mut index) = ([1 << (31 - 8); 64], 1);
+        while index < factors.len() {
+            factors[index] = multiply(factors[index - 1], factors[index - 1]);
+            index += 1;
+        }
+        factors
+    };
+    let factors = FACTORS.iter().enumerate().filter(|(bit, _)| bytes >> bit & 1 == 1);
+    factors.fold(crc, |product, (_, &factor)| multiply(product, factor))
+}
+
+/// Of polynomials modulo the CRC's own, with the lowest power in the highest bit.
+const fn multiply(mut left: u32, mut right: u32) -> u32 {
+    const POLYNOMIAL: u32 = 0x82F6_3B78;
+    let mut product = 0;
+    while left != 0 {
+        product ^= right * (left >> 31);
+        right = (right >> 1) ^ (POLYNOMIAL * (right & 1));
+        left <<= 1;
+    }
+    product
 }
 
 #[cfg(test)]
@@ -22,6 +57,17 @@ mod tests {
     fn matches_the_standard_check_value() {
         assert_eq!(crc32c(b"123456789"), 0xE306_9283);
         assert_eq!(crc32c(b""), 0);
+    }
+
+    #[test]
+    fn a_changed_and_grown_file_has_the_derived_crc() {
+        let old: Vec<u8> = (0..70_000u32).map(|i| (i * 31 / 7) as u8).collect();
+        let mut new = old.clone();
+        new[100..300].fill(9);
+        new.extend([0, 0, 0, 5, 6]);
+        let following = new.len() as u64 - 300;
+        let effects = effect_of(&old[100..300], following) ^ effect_of(&new[100..300], following);
+        assert_eq!(append_zeros(crc32c(&old), 5) ^ effects ^ effect_of(&[5, 6], 0), crc32c(&new));
     }
 
     #[test]

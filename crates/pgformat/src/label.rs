@@ -9,6 +9,8 @@ pub struct BackupLabel {
     pub start_lsn: Lsn,
     pub timeline: Timeline,
     pub from_standby: bool,
+    /// Of an incremental backup by pg_basebackup: where the one that it follows starts.
+    pub incremental_from: Option<(Lsn, Timeline)>,
 }
 
 impl BackupLabel {
@@ -24,8 +26,29 @@ impl BackupLabel {
             "standby" => Some(true),
             _ => None,
         })?;
-        Ok(BackupLabel { start_lsn, timeline, from_standby })
+        let trailer = &bytes[as_full_backup(bytes).len()..];
+        let incremental_from = (!trailer.is_empty()).then(|| {
+            let lsn = field(trailer, "INCREMENTAL FROM LSN", |value| value.parse().ok())?;
+            Ok((
+                lsn,
+                field(trailer, "INCREMENTAL FROM TLI", |value| value.parse().ok().map(Timeline))?,
+            ))
+        });
+        Ok(BackupLabel {
+            start_lsn,
+            timeline,
+            from_standby,
+            incremental_from: incremental_from.transpose()?,
+        })
     }
+}
+
+/// Without the lines that make it an incremental backup's. They are last, after any free text.
+pub fn as_full_backup(label: &[u8]) -> Vec<u8> {
+    let lines = label.split_inclusive(|&byte| byte == b'\n').rev();
+    let trailer: usize =
+        lines.take_while(|line| line.starts_with(b"INCREMENTAL FROM ")).map(<[u8]>::len).sum();
+    label[..label.len() - trailer].to_vec()
 }
 
 fn field<T>(label: &[u8], key: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
@@ -87,6 +110,7 @@ mod tests {
             start_lsn: Lsn(0x1_0200_0028),
             timeline: Timeline(26),
             from_standby: true,
+            incremental_from: None,
         };
         assert_eq!(BackupLabel::parse(LABEL), Ok(expected));
     }

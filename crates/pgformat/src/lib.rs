@@ -8,6 +8,7 @@ pub mod config;
 pub mod control;
 pub mod crc;
 pub mod exclusion;
+pub mod incremental;
 pub mod label;
 pub mod manifest;
 pub mod page;

@@ -1,11 +1,16 @@
-//! Writes `backup_manifest`, so that `pg_verifybackup` can judge a restored directory.
+//! `backup_manifest`, by which `pg_verifybackup` judges a directory.
 //!
 //! The manifest is JSON whose last line holds the SHA-256 of all bytes before that line.
+
+mod checksum;
+mod reader;
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
+pub use checksum::{Algorithm, Checksum, Checksummer, Part};
 use jiff::Timestamp;
+pub use reader::{Listed, Manifest};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -45,7 +50,7 @@ impl<W: Write> ManifestWriter<W> {
         path: &[u8],
         size: u64,
         modified_unix_seconds: i64,
-        crc32c: u32,
+        checksum: Option<&Checksum>,
     ) -> io::Result<()> {
         let separator = if self.has_files { "," } else { "" };
         self.has_files = true;
@@ -57,11 +62,11 @@ impl<W: Write> ManifestWriter<W> {
         let modified = Timestamp::from_second(modified_unix_seconds)
             .unwrap_or(Timestamp::UNIX_EPOCH)
             .strftime("%Y-%m-%d %H:%M:%S GMT");
-        let checksum = hex::encode(crc32c.to_ne_bytes());
-        self.write(&format!(
-            "{separator}\n{{ {path}, \"Size\": {size}, \"Last-Modified\": \"{modified}\", \
-             \"Checksum-Algorithm\": \"CRC32C\", \"Checksum\": \"{checksum}\" }}"
-        ))
+        let checksum = checksum.map_or(String::new(), |Checksum { algorithm, bytes }| {
+            let (algorithm, digits) = (algorithm.name(), hex::encode(bytes));
+            format!(", \"Checksum-Algorithm\": \"{algorithm}\", \"Checksum\": \"{digits}\"")
+        });
+        self.write(&format!("{separator}\n{{ {path}, \"Size\": {size}, \"Last-Modified\": \"{modified}\"{checksum} }}"))
     }
 
     /// Completes and flushes the manifest. `ranges` may be in any order.
@@ -94,8 +99,8 @@ mod tests {
     #[test]
     fn entries_are_spelled_as_the_server_spells_them() {
         let mut writer = ManifestWriter::new(Vec::new(), Major(17), u64::MAX).unwrap();
-        writer.add_file(b"PG_VERSION", 3, 86_400, crate::crc::crc32c(b"17\n")).unwrap();
-        writer.add_file(b"\xff", 0, i64::MAX, 0).unwrap();
+        writer.add_file(b"PG_VERSION", 3, 86_400, Some(&Algorithm::Crc32c.of(b"17\n"))).unwrap();
+        writer.add_file(b"\xff", 0, i64::MAX, None).unwrap();
         let range = |id| WalRange { timeline: Timeline(id), start: Lsn(40), end: Lsn(1 << 32) };
         let bytes = writer.finish(&[range(1), range(2)]).unwrap();
 

@@ -1,5 +1,7 @@
 //! Commands and flags. Their doc comments are the help text.
 
+mod combine;
+
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
@@ -7,6 +9,7 @@ use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+pub use combine::{Combine, Prefetch, SyncMethod};
 use pacing::remote::Ceiling;
 use repo::{BackupId, Compression};
 
@@ -52,6 +55,8 @@ pub enum Command {
     Unpin(Pin),
     /// After pg_upgrade, let the repository take backups of the new cluster
     Upgrade(Upgrade),
+    /// Make a full backup from a chain of pg_basebackup's, as pg_combinebackup does
+    Combine(Combine),
     /// Show or change the pacing of a command that is running
     Pace(Repace),
 }
@@ -219,7 +224,7 @@ pub struct Repace {
     pub json: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Connection {
     /// Database name, connection string or URI
     #[arg(long, short)]

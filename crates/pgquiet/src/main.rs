@@ -36,7 +36,18 @@ impl Exit {
 }
 
 fn main() -> ExitCode {
-    let command = settings::parse().unwrap_or_else(|error| error.exit());
+    let command = match settings::parse() {
+        Ok(command) => command,
+        // pg_combinebackup has one exit code for every failure.
+        Err(error)
+            if error.use_stderr()
+                && std::env::args_os().nth(1).is_some_and(|name| name == "combine") =>
+        {
+            let _ = error.print();
+            return ExitCode::from(Exit::Failed as u8);
+        }
+        Err(error) => error.exit(),
+    };
     let exit = std::panic::catch_unwind(move || {
         let console = Console::new();
         let outcome = run(command, &console);
@@ -71,6 +82,7 @@ fn run(command: Command, console: &Console) -> anyhow::Result<Exit> {
         Command::Pin(args) => commands::pin::run(&args, true, console),
         Command::Unpin(args) => commands::pin::run(&args, false, console),
         Command::Upgrade(args) => commands::upgrade::run(&args, &interrupt, console),
+        Command::Combine(args) => commands::combine::run(&args, &interrupt, console),
         Command::Pace(args) => commands::pace::run(&args, console),
         Command::Verify(args) => commands::verify::run(&args, &interrupt, console),
     }

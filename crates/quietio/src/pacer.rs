@@ -131,6 +131,11 @@ impl Pacer {
         std::mem::replace(&mut state.meter, Meter { working, ..Meter::default() })
     }
 
+    /// For work that one thread does by itself: waits for the rate to allow `bytes` more.
+    pub fn pass(&self, bytes: u64) -> Result<(), Interrupted> {
+        self.admit(bytes, &AtomicBool::new(false)).map(drop)
+    }
+
     /// Waits until a task of `bytes` may start, or the job is interrupted or `abandoned`.
     pub(crate) fn admit(
         &self,

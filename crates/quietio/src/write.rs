@@ -8,7 +8,8 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
 use std::num::NonZeroU64;
-use std::os::fd::AsRawFd;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -68,14 +69,56 @@ impl WriteWindow {
         self.written_bytes.load(Ordering::Relaxed)
     }
 
-    pub fn write_at(&self, file: &Arc<File>, bytes: &[u8], mut offset: u64) -> io::Result<()> {
+    pub fn write_at(&self, file: &Arc<File>, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.fill(file, offset, bytes.len() as u64, |part| {
+            file.write_all_at(&bytes[part.start as usize..part.end as usize], offset + part.start)
+        })
+    }
+
+    /// Has the kernel do the copying. Returns false if these filesystems cannot.
+    pub fn copy_range(
+        &self,
+        (source, source_offset): (BorrowedFd<'_>, u64),
+        (target, target_offset): (&Arc<File>, u64),
+        length: u64,
+    ) -> io::Result<bool> {
+        let outcome = self.fill(target, target_offset, length, |part| {
+            let (mut from, mut to) = (source_offset + part.start, target_offset + part.start);
+            while let left @ 1.. = (target_offset + part.end - to) as usize {
+                if rustix::fs::copy_file_range(
+                    source,
+                    Some(&mut from),
+                    target,
+                    Some(&mut to),
+                    left,
+                )? == 0
+                {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+            }
+            Ok(())
+        });
+        match outcome.as_ref().err().and_then(io::Error::raw_os_error) {
+            Some(libc::EXDEV | libc::EOPNOTSUPP | libc::ENOSYS | libc::EINVAL) => Ok(false),
+            _ => outcome.map(|()| true),
+        }
+    }
+
+    /// Fills a range of a file in parts that fit the window. `write` counts from the range's start.
+    fn fill(
+        &self,
+        file: &Arc<File>,
+        start: u64,
+        total: u64,
+        write: impl Fn(Range<u64>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let unit = APPEND_UNIT as u64;
         let step =
-            self.limit_bytes.load(Ordering::Relaxed).clamp(APPEND_UNIT as u64, LARGEST_WRITE);
-        for part in bytes.chunks(step as usize / APPEND_UNIT * APPEND_UNIT) {
-            let length = part.len() as u64;
+            self.limit_bytes.load(Ordering::Relaxed).clamp(unit, LARGEST_WRITE) / unit * unit;
+        for done in (0..total).step_by(step as usize) {
+            let (offset, length) = (start + done, step.min(total - done));
             self.reserve(length)?;
-            let outcome = file
-                .write_all_at(part, offset)
+            let outcome = write(done..done + length)
                 .and_then(|()| sync_range(file, offset, length, libc::SYNC_FILE_RANGE_WRITE));
             let mut state = self.lock();
             match outcome {
@@ -88,7 +131,6 @@ impl WriteWindow {
             self.changed.notify_all();
             outcome?;
             self.written_bytes.fetch_add(length, Ordering::Relaxed);
-            offset += length;
         }
         Ok(())
     }

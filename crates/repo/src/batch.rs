@@ -34,12 +34,12 @@ pub(crate) fn pieces_of(size: u64) -> impl Iterator<Item = Piece> {
     })
 }
 
-type FilePieces<T, E> = Box<dyn Iterator<Item = Result<(T, Piece), E>> + Send>;
+type FilePieces<'a, T, E> = Box<dyn Iterator<Item = Result<(T, Piece), E>> + Send + 'a>;
 
 /// For `flat_map`: turns each file, or the error in its place, into its pieces.
-pub fn pieces_of_file<T: Clone + Send + 'static, E: Send + 'static>(
+pub fn pieces_of_file<'a, T: Clone + Send + 'a, E: Send + 'a>(
     size: impl Fn(&T) -> u64,
-) -> impl Fn(Result<T, E>) -> FilePieces<T, E> {
+) -> impl Fn(Result<T, E>) -> FilePieces<'a, T, E> {
     move |file| match file {
         Ok(file) => Box::new(pieces_of(size(&file)).map(move |piece| Ok((file.clone(), piece)))),
         Err(error) => Box::new(std::iter::once(Err(error))),

@@ -14,26 +14,42 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use pgformat::control;
-use quietio::Observer;
+use quietio::{Appender, Observer, WriteWindow};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::occupancy::{MARKER_PREFIX, Occupancy, WAL_DIRECTORY, names_in};
 use crate::plan::Contents;
 use crate::prune::{Kind, prune};
-use crate::{Error, Placement, Plan, Result};
+use crate::{Error, Layout, Placement, Result};
 
 const MARKER_TEXT: &str = "pgquiet has not finished restoring here. Running the restore again replaces everything in this folder.\n";
 const TABLESPACE_LINKS: &str = "pg_tblspc";
 const PARENT_MODE: u32 = 0o755;
 
 pub(crate) struct Destination<'a> {
-    plan: &'a Plan<'a>,
+    layout: &'a Layout,
     marker: String,
     /// The data directory, under the empty path, and each tablespace, under the path of its link.
     tops: HashMap<PathBuf, Arc<File>>,
     /// Every directory made, to be synced at the end.
     made: Mutex<Vec<PathBuf>>,
+}
+
+/// Opens the directories of files that come in order, each once.
+pub(crate) struct Parents<'a> {
+    destination: &'a Destination<'a>,
+    last: Option<(PathBuf, Arc<File>)>,
+}
+
+impl Parents<'_> {
+    pub fn of(&mut self, directory: &Path) -> Result<Arc<File>> {
+        let last = match self.last.take().filter(|(path, _)| path == directory) {
+            Some(last) => last,
+            None => (directory.to_owned(), self.destination.directory(directory)?),
+        };
+        Ok(Arc::clone(&self.last.insert(last).1))
+    }
 }
 
 fn link_path(oid: u32) -> PathBuf {
@@ -76,14 +92,14 @@ fn lock(directory: &File, path: &Path) -> Result<()> {
 impl<'a> Destination<'a> {
     /// Marks every place, and removes from it whatever is not in `contents`.
     pub fn prepare(
-        plan: &'a Plan<'a>,
+        layout: &'a Layout,
         contents: &Contents,
         observer: &dyn Observer,
     ) -> Result<Self> {
-        let top = open_top(&plan.directory)?;
-        lock(&top, &plan.directory)?;
+        let top = open_top(&layout.directory)?;
+        lock(&top, &layout.directory)?;
         // Checked again, now that no other restore can change the answer.
-        let occupancy = plan.check_destination()?;
+        let occupancy = layout.check_destination()?;
         let marker = match &occupancy {
             Occupancy::Unfinished { marker } => marker.clone(),
             _ => format!(
@@ -91,11 +107,12 @@ impl<'a> Destination<'a> {
                 getrandom::u64().expect("the kernel supplies random numbers")
             ),
         };
-        plan.ownership
+        layout
+            .ownership
             .apply_to_directory(&top)
-            .map_err(Error::file("set the owner and mode of", &plan.directory))?;
+            .map_err(Error::file("set the owner and mode of", &layout.directory))?;
         let mut destination = Destination {
-            plan,
+            layout,
             marker,
             tops: HashMap::from([(PathBuf::new(), top)]),
             made: Mutex::default(),
@@ -105,13 +122,13 @@ impl<'a> Destination<'a> {
         }
         destination.mark(Path::new(""))?;
         let mut cleared = vec![PathBuf::new()];
-        if let Some(link) = plan.kept_wal_link() {
+        if let Some(link) = layout.kept_wal_link() {
             destination.tops.insert(WAL_DIRECTORY.into(), open_top(&link)?);
             cleared.push(WAL_DIRECTORY.into());
         }
         cleared.iter().try_for_each(|path| destination.clear(path, contents, observer))?;
         destination.make_directory(Path::new(TABLESPACE_LINKS))?;
-        for tablespace in &plan.tablespaces {
+        for tablespace in &layout.tablespaces {
             let ours = destination.take_tablespace(tablespace)?;
             destination.clear(&ours, contents, observer)?;
         }
@@ -133,18 +150,19 @@ impl<'a> Destination<'a> {
 
     /// Returns the path of this cluster's folder in the tablespace.
     fn take_tablespace(&mut self, tablespace: &Placement) -> Result<PathBuf> {
-        let (plan, location) = (self.plan, tablespace.to.as_path());
+        let (layout, location) = (self.layout, tablespace.to.as_path());
         let top = open_top(location)?;
         // A location that other clusters use keeps its owner and mode.
-        if names_in(location)?.iter().all(|name| *name == *plan.version_directory) {
-            plan.ownership
+        if names_in(location)?.iter().all(|name| *name == *layout.version_directory) {
+            layout
+                .ownership
                 .apply_to_directory(&top)
                 .map_err(Error::file("set the owner and mode of", location))?;
         }
         // First, since the link is what shows a rerun that a folder without a marker is ours.
         self.link(tablespace.oid, location)?;
         self.tops.insert(link_path(tablespace.oid), top);
-        let ours = link_path(tablespace.oid).join(&plan.version_directory);
+        let ours = link_path(tablespace.oid).join(&layout.version_directory);
         self.make_directory(&ours)?;
         let directory = self.directory(&ours)?;
         lock(&directory, location)?;
@@ -156,21 +174,23 @@ impl<'a> Destination<'a> {
         let marker = path.join(&self.marker);
         let is_right_link = |found: &Path| {
             let leads_to = |placed: &Placement| {
-                fs::read_link(self.plan.directory.join(found))
+                fs::read_link(self.layout.directory.join(found))
                     .is_ok_and(|to| to == placed.to.as_path())
             };
             (found == Path::new(WAL_DIRECTORY) && self.tops.contains_key(found))
                 || self
-                    .plan
+                    .layout
                     .tablespaces
                     .iter()
                     .any(|placed| found == link_path(placed.oid) && leads_to(placed))
         };
         let belongs = |found: &Path, kind| match kind {
-            _ if found == marker || (self.plan.delta && is_foreign_to_wal(found)) => true,
+            _ if found == marker || (self.layout.delta && is_foreign_to_wal(found)) => true,
             Kind::Other => is_right_link(found),
             Kind::Directory if found == Path::new(TABLESPACE_LINKS) => true,
-            _ if self.plan.tablespaces.iter().any(|placed| found == link_path(placed.oid)) => false,
+            _ if self.layout.tablespaces.iter().any(|placed| found == link_path(placed.oid)) => {
+                false
+            }
             _ => contents.has(found, kind),
         };
         let left =
@@ -206,8 +226,8 @@ impl<'a> Destination<'a> {
         // One that survived the clearing is right.
         rustix::fs::symlinkat(location, &*links, &name)
             .or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })
-            .and_then(|()| self.plan.ownership.apply_to_link(&links, &name))
-            .map_err(Error::file("create", &self.plan.directory.join(link_path(oid))))
+            .and_then(|()| self.layout.ownership.apply_to_link(&links, &name))
+            .map_err(Error::file("create", &self.layout.directory.join(link_path(oid))))
     }
 
     /// Where a path of the backup really lies.
@@ -215,11 +235,11 @@ impl<'a> Destination<'a> {
         let in_tablespace = |tablespace: &Placement| {
             Some(tablespace.to.as_path().join(path.strip_prefix(link_path(tablespace.oid)).ok()?))
         };
-        self.plan
+        self.layout
             .tablespaces
             .iter()
             .find_map(in_tablespace)
-            .unwrap_or_else(|| self.plan.directory.join(path))
+            .unwrap_or_else(|| self.layout.directory.join(path))
     }
 
     pub fn failed<C: Into<io::Error>>(
@@ -250,7 +270,7 @@ impl<'a> Destination<'a> {
             Err(error) => return Err(self.failed("create", path)(error)),
         }
         self.made.lock().expect("no holder panics").push(path.to_owned());
-        self.plan
+        self.layout
             .ownership
             .apply_to_directory(&*self.directory(path)?)
             .map_err(self.failed("set the owner and mode of", path))
@@ -271,11 +291,27 @@ impl<'a> Destination<'a> {
             rustix::fs::openat(parent, split(path).1, flags, Mode::RUSR | Mode::WUSR)
                 .map_err(self.failed("create", path))?,
         );
-        self.plan
+        self.layout
             .ownership
             .apply_to_file(&file, source_mode)
             .map_err(self.failed("set the owner and mode of", path))?;
         Ok(file)
+    }
+
+    pub fn create_at_top(&self, name: &str, window: &Arc<WriteWindow>) -> Result<Appender> {
+        let file =
+            self.open_file(&*self.directory(Path::new(""))?, Path::new(name), 0o640, false)?;
+        Ok(Appender::new(file, Arc::clone(window)))
+    }
+
+    pub fn parents(&self) -> Parents<'_> {
+        Parents { destination: self, last: None }
+    }
+
+    pub fn sync_filesystems(&self) -> Result<()> {
+        self.tops
+            .iter()
+            .try_for_each(|(path, top)| rustix::fs::syncfs(top).map_err(self.failed("sync", path)))
     }
 
     /// Hands over every directory that gained an entry.
@@ -295,7 +331,7 @@ impl<'a> Destination<'a> {
             let flags = OFlags::WRONLY | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             let mut file =
                 File::from(rustix::fs::openat(&*top, &self.marker, flags, Mode::empty())?);
-            self.plan.ownership.apply_to_file(&file, 0o640)?;
+            self.layout.ownership.apply_to_file(&file, 0o640)?;
             file.write_all(control_bytes)?;
             file.sync_all()?;
             rustix::fs::renameat(&*top, &self.marker, &*global, name)?;
@@ -303,21 +339,21 @@ impl<'a> Destination<'a> {
             top.sync_all()
         };
         publish().map_err(self.failed::<io::Error>("write", path))?;
-        self.plan.tablespaces.iter().try_for_each(|tablespace| {
-            self.unmark(&link_path(tablespace.oid).join(&self.plan.version_directory))
+        self.layout.tablespaces.iter().try_for_each(|tablespace| {
+            self.unmark(&link_path(tablespace.oid).join(&self.layout.version_directory))
         })
     }
 
     /// Removes all that this restore wrote, unless it got as far as pg_control.
     pub fn abandon(&self) -> Result<()> {
-        if !matches!(Occupancy::of(&self.plan.directory)?, Occupancy::Unfinished { .. }) {
+        if !matches!(Occupancy::of(&self.layout.directory)?, Occupancy::Unfinished { .. }) {
             return Ok(());
         }
         let tablespaces = self
-            .plan
+            .layout
             .tablespaces
             .iter()
-            .map(|tablespace| link_path(tablespace.oid).join(&self.plan.version_directory));
+            .map(|tablespace| link_path(tablespace.oid).join(&self.layout.version_directory));
         for path in tablespaces.chain([PathBuf::new()]) {
             let marker = path.join(&self.marker);
             prune(&*self.directory(&path)?, &path, &|found, _| found == marker)

@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 pub enum Error {
     #[error(transparent)]
     Repository(repo::Error),
-    /// Nothing has been written.
     #[error("{problem}\nhint: {hint}")]
     Refused { problem: String, hint: String },
     #[error("cannot {action} {path:?}: {cause}\nhint: {}", file_hint(cause))]
     File { action: &'static str, path: PathBuf, cause: io::Error },
     #[error(
-        "interrupted; the directory is unfinished and cannot start\nhint: run the same restore again to finish it"
+        "interrupted; the directory is unfinished and cannot start\nhint: run the same command again to finish it"
     )]
     Interrupted,
 }
@@ -36,6 +35,16 @@ impl Error {
         path: &Path,
     ) -> impl FnOnce(C) -> Error {
         move |cause| Error::File { action, path: path.to_owned(), cause: cause.into() }
+    }
+
+    pub(crate) fn input<C: Into<io::Error>>(
+        action: &'static str,
+        path: &Path,
+    ) -> impl FnOnce(C) -> Error {
+        move |cause| {
+            let problem = format!("cannot {action} {path:?}: {}", cause.into());
+            Error::refused(problem, "check that this backup is all there, and that you may read it")
+        }
     }
 
     pub(crate) fn refused(problem: impl Into<String>, hint: impl Into<String>) -> Self {

@@ -6,18 +6,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use pgformat::manifest::ManifestWriter;
+use pgformat::manifest::{Checksum, ManifestWriter};
 use pgformat::{control, crc};
 use quietio::{Appender, Cloner, Crew, Observer, Reader};
 use repo::{Batches, Compression, Content, Entry, Repository};
 
-use crate::destination::{Destination, split};
+use crate::destination::{Destination, Parents, split};
 use crate::recovery::SETTINGS_FILE;
 use crate::worker::{Output, Placed, Site, Worker};
 use crate::{Error, Plan, Result, Spared};
 
-const MANIFEST: &str = "backup_manifest";
-const NEW_FILE_MODE: u32 = 0o640;
+pub(crate) const MANIFEST: &str = "backup_manifest";
 
 /// The files that are not written as they were stored.
 #[derive(Default)]
@@ -50,7 +49,7 @@ pub(crate) fn write_all(
         repository,
         window: crew.pacer.window(),
         cloner: Cloner::new(plan.root.compression.parse() == Ok(Compression::None)),
-        delta: plan.delta.then_some(reader),
+        delta: plan.layout.delta.then_some(reader),
     };
     let writer = Writer { plan, destination, site };
     observer.phase("restoring", Some(plan.root.restored_bytes()));
@@ -62,7 +61,11 @@ pub(crate) fn write_all(
                 writer.write_stored_files(crew, observer, &mut manifest, sync)?;
             observer.phase("making it durable", None);
             let control = writer.write_remaining_files(held_back, manifest)?;
-            writer.site.window.drain().map_err(Error::file("write into", &plan.directory))?;
+            writer
+                .site
+                .window
+                .drain()
+                .map_err(Error::file("write into", &plan.layout.directory))?;
             destination.sync_directories(sync)?;
             Ok((
                 control,
@@ -79,22 +82,16 @@ impl Writer<'_> {
             .system_identifier
             .parse()
             .map_err(|_| Error::malformed(self.plan.root, "has no system identifier"))?;
-        ManifestWriter::new(self.create_at_top(MANIFEST)?, cluster.major, system)
-            .map_err(self.manifest_failed())
+        ManifestWriter::new(
+            self.destination.create_at_top(MANIFEST, self.site.window)?,
+            cluster.major,
+            system,
+        )
+        .map_err(self.manifest_failed())
     }
 
     fn manifest_failed(&self) -> impl FnOnce(io::Error) -> Error {
         self.destination.failed("write", Path::new(MANIFEST))
-    }
-
-    fn create_at_top(&self, name: &str) -> Result<Appender> {
-        let file = self.destination.open_file(
-            &*self.destination.directory(Path::new(""))?,
-            Path::new(name),
-            NEW_FILE_MODE,
-            false,
-        )?;
-        Ok(Appender::new(file, Arc::clone(self.site.window)))
     }
 
     /// Also returns how many bytes were right already.
@@ -108,9 +105,9 @@ impl Writer<'_> {
         let listings =
             self.plan.root.listings.all().map(|listing| self.site.repository.entries(listing));
         let entries = listings.into_iter().collect::<repo::Result<Vec<_>>>()?.into_iter().flatten();
-        let (mut held_back, mut last_parent) = (HeldBack::default(), None);
+        let (mut held_back, mut parents) = (HeldBack::default(), self.destination.parents());
         let outputs = entries
-            .filter_map(|entry| self.prepare(entry, &mut held_back, &mut last_parent).transpose());
+            .filter_map(|entry| self.prepare(entry, &mut held_back, &mut parents).transpose());
         let (mut file_crc, mut all_unchanged_bytes) = (0, 0);
         crew.run(
             Batches::new(
@@ -142,7 +139,7 @@ impl Writer<'_> {
         &self,
         entry: repo::Result<Entry>,
         held_back: &mut HeldBack,
-        last_parent: &mut Option<(PathBuf, Arc<File>)>,
+        parents: &mut Parents<'_>,
     ) -> Result<Option<Arc<Output>>> {
         let entry = entry?;
         let path = entry.path.as_path();
@@ -153,15 +150,7 @@ impl Writer<'_> {
         } else if path == Path::new(SETTINGS_FILE) {
             held_back.settings = Some(entry);
         } else {
-            let parent_path = split(path).0;
-            let parent = match last_parent {
-                Some((path, parent)) if path == parent_path => Arc::clone(parent),
-                _ => Arc::clone(
-                    &last_parent
-                        .insert((parent_path.to_owned(), self.destination.directory(parent_path)?))
-                        .1,
-                ),
-            };
+            let parent = parents.of(split(path).0)?;
             return Ok(Some(Arc::new(Output::new(entry, parent))));
         }
         Ok(None)
@@ -190,7 +179,7 @@ impl Writer<'_> {
                 &output.entry.path.0,
                 output.entry.size(),
                 modified_unix_seconds(&output.entry),
-                crc,
+                Some(&Checksum::crc32c(crc)),
             )
             .map_err(self.manifest_failed())
     }
@@ -210,7 +199,7 @@ impl Writer<'_> {
         settings.extend_from_slice(recovery.settings(root).as_bytes());
 
         for (name, bytes) in [(SETTINGS_FILE, &settings[..]), (recovery.signal_file(), &[])] {
-            let mut file = self.create_at_top(name)?;
+            let mut file = self.destination.create_at_top(name, self.site.window)?;
             file.write_all(bytes)
                 .and_then(|()| file.finish())
                 .map_err(self.destination.failed("write", Path::new(name)))?;
@@ -221,7 +210,7 @@ impl Writer<'_> {
                     name.as_bytes(),
                     bytes.len() as u64,
                     root.stopped_at.as_second(),
-                    crc::crc32c(bytes),
+                    Some(&Checksum::crc32c(crc::crc32c(bytes))),
                 )?;
             }
             let newest_first: Vec<_> = root.wal_ranges.iter().rev().copied().collect();

@@ -3,9 +3,11 @@
 //! [`Plan::new`] makes every decision and every refusal without writing. [`Plan::execute`] writes
 //! pg_control last, so a directory can start only once it is whole and durable.
 
+pub mod combine;
 mod destination;
 mod error;
 mod files;
+mod layout;
 mod occupancy;
 mod owner;
 mod plan;
@@ -16,7 +18,8 @@ mod worker;
 use std::path::PathBuf;
 
 pub use error::{Error, Result};
-pub use plan::{Placement, Plan};
+pub use layout::{Layout, Placement};
+pub use plan::Plan;
 
 pub struct Options {
     pub directory: PathBuf,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use pgformat::control::{self, ControlFile};
 
 use crate::prune::LOST_AND_FOUND;
-use crate::{Error, Placement, Plan, Result};
+use crate::{Error, Layout, Placement, Result};
 
 pub(crate) const MARKER_PREFIX: &str = "pgquiet_unfinished_restore_";
 pub(crate) const WAL_DIRECTORY: &str = "pg_wal";
@@ -72,7 +72,7 @@ fn linked_places(data_directory: &Path) -> Vec<PathBuf> {
     links.filter_map(|link| link.canonicalize().ok()).collect()
 }
 
-impl Plan<'_> {
+impl Layout {
     /// Returns what the data directory holds. It is in use only if this is a delta restore that may
     /// overwrite it.
     pub(crate) fn check_destination(&self) -> Result<Occupancy> {
@@ -106,14 +106,17 @@ impl Plan<'_> {
             .map(|placed| placed.to.as_path().join(&self.version_directory)))
         .chain([self.directory.clone()])
         .chain(wal);
-        let repository = self.repository_folder.as_deref().map(resolved);
-        match overwritten
-            .into_iter()
-            .find(|place| repository.as_ref().is_some_and(|it| it.starts_with(resolved(place))))
-        {
-            Some(place) => Err(Error::refused(
-                format!("the repository is inside {place:?}, which this restore would clear"),
-                "move the repository out of it",
+        let inside = |place: PathBuf| {
+            let input =
+                self.inputs.iter().find(|input| resolved(input).starts_with(resolved(&place)))?;
+            Some((input, place))
+        };
+        match overwritten.into_iter().find_map(inside) {
+            Some((input, place)) => Err(Error::refused(
+                format!(
+                    "the repository or backup {input:?} is inside {place:?}, which would be cleared"
+                ),
+                "move it out of there",
             )),
             None => Ok(occupancy),
         }
@@ -142,18 +145,12 @@ impl Plan<'_> {
         }
         let hint =
             "check -D; --delta overwrites only a directory of the cluster that was backed up";
-        let found = fs::read(directory.join(control::PATH))
-            .map_err(|error| error.to_string())
-            .and_then(|bytes| {
-                ControlFile::parse(&bytes, self.root.cluster.major)
-                    .map_err(|error| error.to_string())
-            });
+        let found =
+            fs::read(directory.join(control::PATH)).map_err(|error| error.to_string()).and_then(
+                |bytes| ControlFile::parse(&bytes, self.major).map_err(|error| error.to_string()),
+            );
         match found {
-            Ok(found)
-                if found.system_identifier.to_string() == self.root.cluster.system_identifier =>
-            {
-                Ok(())
-            }
+            Ok(found) if found.system_identifier.to_string() == self.system_identifier => Ok(()),
             Ok(ControlFile { system_identifier, .. }) => Err(Error::refused(
                 format!(
                     "{directory:?} holds another cluster, with system identifier {system_identifier}"
@@ -177,7 +174,7 @@ impl Plan<'_> {
             .filter_map(|process| fs::read_link(process.path().join("cwd")).ok())
             .collect();
         others.retain(|folder| folder.join(LOCK_FILE).exists());
-        others.insert(resolved(self.root.source.data_directory.as_path()));
+        others.insert(resolved(&self.source_directory));
         others.remove(&resolved(&self.directory));
         others.iter().any(|other| linked_places(other).contains(&resolved(place)))
     }
@@ -198,13 +195,7 @@ impl Plan<'_> {
         };
         if is_ours {
             Ok(())
-        } else if self
-            .root
-            .source
-            .tablespaces_created_in_wal
-            .iter()
-            .any(|created| created.oid == *oid)
-        {
+        } else if self.fixed_tablespaces.contains(oid) {
             Err(Error::refused(
                 format!(
                     "the tablespace at {to:?} was created during this backup, and replay would write into the cluster that uses it now"

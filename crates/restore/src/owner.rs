@@ -43,10 +43,17 @@ pub(crate) struct Ownership {
 }
 
 impl Ownership {
+    pub fn of_this_user(source_mode: u32) -> Self {
+        Ownership {
+            user: None,
+            mode_mask: if source_mode & 0o050 == 0o050 { 0o750 } else { 0o700 },
+        }
+    }
+
     /// Root gives the files to the user named, else to the owner of the target directory, else to
     /// the user of the same name as the source's owner. The server does not run as root.
     pub fn choose(named: Option<&str>, directory: &Path, source: &Source) -> Result<Self> {
-        let mode_mask = if source.data_directory_mode & 0o050 == 0o050 { 0o750 } else { 0o700 };
+        let mode_mask = Ownership::of_this_user(source.data_directory_mode).mode_mask;
         let existing = fs::metadata(directory).ok().map(Owner::of);
         let by_name = |name: &str| User::from_name(name).ok().flatten().map(Owner::from);
         let named = named

@@ -6,59 +6,51 @@ use std::path::{Path, PathBuf};
 
 use pgformat::relation::tablespace_directory;
 use quietio::{Crew, Observer, Reader};
-use repo::{Content, Digest, Entry, RawPath, Repository, Root};
+use repo::{Content, Digest, Entry, Repository, Root};
 
 use crate::destination::Destination;
+use crate::layout::{Layout, Placement, absolute};
 use crate::owner::Ownership;
 use crate::prune::Kind;
 use crate::{Error, Options, Recovery, Result, Spared, files};
 
 pub struct Plan<'a> {
     pub root: &'a Root,
-    pub directory: PathBuf,
-    pub tablespaces: Vec<Placement>,
+    pub layout: Layout,
     pub recovery: Recovery,
-    pub delta: bool,
-    pub(crate) repository_folder: Option<PathBuf>,
-    pub(crate) ownership: Ownership,
-    /// This cluster's folder in each tablespace.
-    pub(crate) version_directory: String,
-}
-
-#[derive(Debug, Clone, serde::Serialize)]
-pub struct Placement {
-    pub oid: u32,
-    pub from: RawPath,
-    pub to: RawPath,
-}
-
-fn absolute(path: &Path) -> Result<PathBuf> {
-    Ok(std::path::absolute(path).map_err(Error::file("locate", path))?.components().collect())
 }
 
 impl<'a> Plan<'a> {
     pub fn new(root: &'a Root, options: &Options) -> Result<Self> {
-        let directory = absolute(&options.directory)?;
-        let plan = Plan {
-            root,
+        let (directory, cluster) = (absolute(&options.directory)?, &root.cluster);
+        let layout = Layout {
             ownership: Ownership::choose(options.owner.as_deref(), &directory, &root.source)?,
             directory,
             tablespaces: place_tablespaces(root, &options.tablespace_mappings)?,
-            recovery: options.recovery,
             delta: options.delta,
-            repository_folder: options.repository_folder.as_deref().map(absolute).transpose()?,
-            version_directory: tablespace_directory(
-                root.cluster.major,
-                root.cluster.catalog_version,
-            ),
+            version_directory: tablespace_directory(cluster.major, cluster.catalog_version),
+            major: cluster.major,
+            system_identifier: cluster.system_identifier.clone(),
+            source_directory: root.source.data_directory.as_path().to_owned(),
+            inputs: options
+                .repository_folder
+                .iter()
+                .map(|folder| absolute(folder))
+                .collect::<Result<_>>()?,
+            fixed_tablespaces: root
+                .source
+                .tablespaces_created_in_wal
+                .iter()
+                .map(|it| it.oid)
+                .collect(),
         };
-        plan.check_destination()?;
-        Ok(plan)
+        layout.check_destination()?;
+        Ok(Plan { root, layout, recovery: options.recovery })
     }
 
     /// Who the files are given to, when root restores.
     pub fn owner(&self) -> Option<&str> {
-        self.ownership.user.as_ref().map(|user| user.name.as_str())
+        self.layout.ownership.user.as_ref().map(|user| user.name.as_str())
     }
 
     /// Success means that the directory is whole and durable, and that every byte matched its digest.
@@ -69,15 +61,18 @@ impl<'a> Plan<'a> {
         reader: &Reader,
         observer: &dyn Observer,
     ) -> Result<Spared> {
-        let contents =
-            if self.delta { self.survey(repository, crew, observer)? } else { Contents::default() };
-        let destination = Destination::prepare(self, &contents, observer)?;
+        let contents = if self.layout.delta {
+            self.survey(repository, crew, observer)?
+        } else {
+            Contents::default()
+        };
+        let destination = Destination::prepare(&self.layout, &contents, observer)?;
         drop(contents);
         let outcome = files::write_all(self, &destination, repository, crew, reader, observer)
             .and_then(|(control, spared)| destination.finish(&control).map(|()| spared));
         // A full disk hurts its other users. After any other failure, what was written may still
         // be the only copy of some tables, so it stays. So does what a delta restore found.
-        if !self.delta
+        if !self.layout.delta
             && matches!(&outcome, Err(Error::File { cause, .. }) if quietio::is_out_of_space(cause))
             && let Err(error) = destination.abandon()
         {

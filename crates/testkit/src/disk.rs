@@ -92,6 +92,10 @@ impl Disk {
         &self.mount_point
     }
 
+    pub fn image(&self) -> &Path {
+        &self.image
+    }
+
     /// Loses whatever has not reached the device: copies the image without syncing it, and mounts
     /// the copy in its place. First stop every process that uses the disk.
     pub fn power_cut(&mut self) {

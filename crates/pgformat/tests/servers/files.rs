@@ -5,7 +5,7 @@ use std::path::Path;
 
 use pgformat::control::{self, ControlFile};
 use pgformat::crc::crc32c;
-use pgformat::manifest::{ManifestWriter, WalRange};
+use pgformat::manifest::{Checksum, ManifestWriter, WalRange};
 use pgformat::relation::RelationFile;
 use pgformat::{Lsn, Major, page};
 use testkit::{Cluster, Run, files_under};
@@ -74,7 +74,14 @@ pub fn pg_verifybackup_accepts_the_manifest(cluster: &Cluster) {
         let name = relative(cluster, &path);
         if !name.starts_with(b"pg_wal/") {
             let bytes = fs::read(&path).unwrap();
-            writer.add_file(name, bytes.len() as u64, 1_700_000_000, crc32c(&bytes)).unwrap();
+            writer
+                .add_file(
+                    name,
+                    bytes.len() as u64,
+                    1_700_000_000,
+                    Some(&Checksum::crc32c(crc32c(&bytes))),
+                )
+                .unwrap();
         }
     }
     // The shutdown checkpoint is the last record.

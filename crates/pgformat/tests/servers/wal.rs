@@ -31,8 +31,12 @@ pub fn a_backups_wal_reads_as_in_pg_waldump(cluster: &Cluster, control: &Control
     let location = cluster.scratch().create_dir("table space");
     let create = format!("CREATE TABLESPACE elsewhere LOCATION '{}';", location.display());
     let Backup { start, stop, label, .. } = back_up_around(cluster, &(create + WORKLOAD));
-    let expected =
-        BackupLabel { start_lsn: start, timeline: control.timeline, from_standby: false };
+    let expected = BackupLabel {
+        start_lsn: start,
+        timeline: control.timeline,
+        from_standby: false,
+        incremental_from: None,
+    };
     assert_eq!(BackupLabel::parse(label.as_bytes()), Ok(expected));
 
     let oid = cluster.sql("SELECT oid FROM pg_tablespace WHERE spcname = 'elsewhere'");

@@ -30,15 +30,16 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
         compression: args.compress,
         pack_bytes: args.pack_size.unwrap_or(repo::DEFAULT_PACK_BYTES),
         finding: match args.changes {
-            _ if args.full => Finding::Nothing,
             _ if args.audit => Finding::Audit,
+            _ if args.full => Finding::Nothing,
             Changes::Auto => Finding::Auto,
             Changes::Digests => Finding::Digests,
         },
     };
-    let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
+    let bulk = Bulk::new(&args.pacing, interrupt);
+    let repository = bulk.repository(&args.common);
     let (outcome, paced) = bulk.run(console, |governor| {
-        backup::run(&options, &bulk.repository, &bulk.crew, &bulk.reader, governor, console)
+        backup::run(&options, &repository, &bulk.crew, &bulk.reader, governor, console)
     })?;
 
     let seconds = began.elapsed().as_secs_f64();

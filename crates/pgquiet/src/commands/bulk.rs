@@ -9,14 +9,13 @@ use repo::Repository;
 use crate::args::{Common, Connection, Pace, Pacing, ReadPath};
 
 pub struct Bulk {
-    pub repository: Repository,
     pub reader: Reader,
     pub crew: Crew,
     settings: Settings,
 }
 
 impl Bulk {
-    pub fn new(common: &Common, pacing: &Pacing, interrupt: &Interrupt) -> Self {
+    pub fn new(pacing: &Pacing, interrupt: &Interrupt) -> Self {
         let reader = Reader::new(match pacing.read_path {
             ReadPath::Auto => quietio::ReadPath::Auto,
             ReadPath::Dontcache => quietio::ReadPath::DontCache,
@@ -26,7 +25,6 @@ impl Bulk {
         let crew =
             Crew::new(pacing.jobs.map_or_else(quietio::default_jobs, usize::from), Arc::new(pacer));
         Bulk {
-            repository: Repository::in_folder(common.repo.clone(), reader.clone()),
             reader,
             crew,
             settings: Settings {
@@ -36,6 +34,10 @@ impl Bulk {
                 min_rate: pacing.min_rate,
             },
         }
+    }
+
+    pub fn repository(&self, common: &Common) -> Repository {
+        Repository::in_folder(common.repo.clone(), self.reader.clone())
     }
 
     /// For a job that gives the governor its own server to watch.

@@ -17,9 +17,10 @@ pub fn run(args: &args::Expire, interrupt: &Interrupt, console: &Console) -> any
         console.note("with no rule, such as --keep-last 7, nothing is deleted");
     }
     let options = expire::Options { rules, named: args.remove.clone(), dry_run: args.dry_run };
-    let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
+    let bulk = Bulk::new(&args.pacing, interrupt);
+    let repository = bulk.repository(&args.common);
     let (report, paced) = bulk.run_beside(&args.watched, console, || {
-        expire::expire(&bulk.repository, &options, &bulk.crew, console)
+        expire::expire(&repository, &options, &bulk.crew, console)
     })?;
 
     if args.common.json {

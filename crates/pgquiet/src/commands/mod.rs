@@ -2,6 +2,7 @@
 
 pub mod backup;
 mod bulk;
+pub mod combine;
 mod describe;
 pub mod expire;
 pub mod list;

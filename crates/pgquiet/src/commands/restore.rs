@@ -13,11 +13,12 @@ use crate::units::{count, show_size};
 
 pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
     let began = Instant::now();
-    let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
-    let id = bulk.repository.catalog()?.choose(args.backup)?.id;
-    let _lease = (!args.dry_run).then(|| bulk.repository.lease(&[id], console));
+    let bulk = Bulk::new(&args.pacing, interrupt);
+    let repository = bulk.repository(&args.common);
+    let id = repository.catalog()?.choose(args.backup)?.id;
+    let _lease = (!args.dry_run).then(|| repository.lease(&[id], console));
     // Read again, since the lease protects only a backup that is still there after it was taken.
-    let catalog = bulk.repository.catalog()?;
+    let catalog = repository.catalog()?;
     let listed = catalog.choose(Some(id))?;
     let root = listed.root()?;
     let options = restore::Options {
@@ -47,7 +48,7 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
             count(root.source.enabled_subscriptions, "enabled logical subscription"),
         ));
     }
-    let execute = || plan.execute(&bulk.repository, &bulk.crew, &bulk.reader, console);
+    let execute = || plan.execute(&repository, &bulk.crew, &bulk.reader, console);
     let paced = (!args.dry_run).then(|| bulk.run_beside(&args.watched, console, execute));
     let (spared, paced) = paced.transpose()?.unzip();
     let spared = spared.unwrap_or_default();
@@ -56,8 +57,8 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
     if args.common.json {
         console.json(&json!({
             "backup": describe::backup_json(root),
-            "directory": repo::RawPath::from(&plan.directory),
-            "tablespaces": plan.tablespaces,
+            "directory": repo::RawPath::from(&plan.layout.directory),
+            "tablespaces": plan.layout.tablespaces,
             "owner": plan.owner(),
             "restored_bytes": root.restored_bytes(),
             "shared_bytes": spared.shared_bytes,
@@ -79,7 +80,7 @@ fn summary(
     spared: Spared,
     paced: Option<&pacing::Report>,
 ) -> Vec<String> {
-    let (root, directory) = (plan.root, &plan.directory);
+    let (root, directory) = (plan.root, &plan.layout.directory);
     let mut lines = vec![
         if dry_run {
             format!("Would restore backup {} into {directory:?}. Nothing was written.", root.id)
@@ -123,7 +124,8 @@ fn summary(
     }
     lines.extend(plan.owner().map(|owner| format!("  owner       {owner}")));
     lines.extend(
-        plan.tablespaces
+        plan.layout
+            .tablespaces
             .iter()
             .map(|placed| format!("  tablespace  {} at {:?}", placed.oid, placed.to)),
     );

@@ -10,9 +10,10 @@ use crate::console::Console;
 use crate::units::{count, show_size};
 
 pub fn run(args: &args::Verify, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
-    let bulk = Bulk::new(&args.common, &args.pacing, interrupt);
+    let bulk = Bulk::new(&args.pacing, interrupt);
+    let repository = bulk.repository(&args.common);
     let (report, paced) = bulk.run_beside(&args.watched, console, || {
-        repo::verify::verify(&bulk.repository, args.backup, &bulk.crew, console)
+        repo::verify::verify(&repository, args.backup, &bulk.crew, console)
     })?;
     if args.common.json {
         console.json(&describe::merged(

@@ -1,0 +1,161 @@
+//! Combining a full and an incremental backup, beside pg_combinebackup, on three kinds of filesystem.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Error, Result};
+use testkit::page_cache::evict;
+use testkit::{Disk, Filesystem, Run, can_mount, files_under};
+
+use crate::incremental::{PERCENTS, change, prepare_for_changes};
+use crate::lab::{Lab, remove_tree};
+use crate::measure::{run_and_sync, size_mib, used_mib};
+use crate::rows::UNPACED;
+use crate::samples::Samples;
+use crate::table;
+
+const RUNS: u32 = 3;
+const PEER: &str = "pg_combinebackup";
+
+/// A program and its flags. The peer's rows come first.
+type Mode = (&'static str, &'static [&'static str]);
+
+const WITH_CLONING: [Mode; 5] = [
+    (PEER, &["--clone"]),
+    (PEER, &["--clone", "--sync-method=syncfs"]),
+    ("pgquiet", &[]),
+    ("pgquiet", &["--no-verify-inputs"]),
+    ("pgquiet", &["--prefetch=on"]),
+];
+const WITHOUT_CLONING: [Mode; 5] = [
+    (PEER, &[]),
+    (PEER, &["--sync-method=syncfs"]),
+    ("pgquiet", &[]),
+    ("pgquiet", &["--copy-file-range"]),
+    ("pgquiet", &["--prefetch=on"]),
+];
+
+pub fn run(lab: &Lab) -> Result<()> {
+    prepare_for_changes(lab)?;
+    lab.reset()?;
+    let backups = lab.output("backups");
+    take_backups(lab, &backups)?;
+    compare(lab, "the work folder's filesystem", &backups, None, &WITHOUT_CLONING)?;
+    if !can_mount() {
+        println!("\nXFS and Btrfs are left out: they need loop devices, and root or sudo.");
+        return Ok(());
+    }
+    for (name, filesystem) in [("XFS", Filesystem::Xfs), ("Btrfs", Filesystem::Btrfs)] {
+        let disk = Disk::new(filesystem, 3 * size_mib(&backups) as u64 + 1024);
+        lab.command("cp").arg("-a").args([&backups, disk.path()]).try_run().map_err(Error::msg)?;
+        compare(
+            lab,
+            &format!("a loop-mounted {name} image"),
+            &disk.path().join("backups"),
+            Some(disk.image()),
+            &WITH_CLONING,
+        )?;
+    }
+    Ok(())
+}
+
+/// Each incremental builds on the full one, so the changes add up.
+fn take_backups(lab: &Lab, folder: &Path) -> Result<()> {
+    let backup = |name: &str| {
+        let mut command = lab.server.tool("pg_basebackup");
+        command.args(["--checkpoint=fast", "--no-sync", "-D"]).arg(folder.join(name));
+        command
+    };
+    backup("full").try_run().map_err(Error::msg)?;
+    let mut unchanged = 100.0;
+    for percent in PERCENTS {
+        let left = f64::from(100 - percent);
+        change(lab, 100.0 * (1.0 - left / std::mem::replace(&mut unchanged, left)));
+        let manifest = folder.join("full/backup_manifest");
+        backup(&percent.to_string())
+            .arg("--incremental")
+            .arg(manifest)
+            .try_run()
+            .map_err(Error::msg)?;
+    }
+    Ok(())
+}
+
+fn label(percent: u32, (program, flags): &Mode) -> String {
+    format!("{percent}%: `{}`", [&[*program], *flags].concat().join(" "))
+}
+
+fn command(lab: &Lab, (program, flags): &Mode) -> Command {
+    let mut command = lab.server.tool(PEER);
+    if *program != PEER {
+        command = lab.command(lab.program(program));
+        command.arg("combine").args(UNPACED).args(&lab.options.pgquiet_arg);
+    }
+    command.args(*flags);
+    command
+}
+
+/// A loop device reads its `image` through the cache, so that is evicted too.
+fn compare(
+    lab: &Lab,
+    place: &str,
+    backups: &Path,
+    image: Option<&Path>,
+    modes: &[Mode],
+) -> Result<()> {
+    let (output, mut samples) = (backups.join("output"), Samples::new(lab, "combine"));
+    for run in lab.runs(RUNS) {
+        for (percent, mode) in
+            PERCENTS.into_iter().flat_map(|percent| modes.iter().map(move |mode| (percent, mode)))
+        {
+            lab.settle()?;
+            let before = used_mib(backups)?;
+            [backups].into_iter().chain(image).for_each(evict);
+            let mut combine = command(lab, mode);
+            combine
+                .args([backups.join("full"), backups.join(percent.to_string())])
+                .arg("-o")
+                .arg(&output);
+            let seconds = run_and_sync(lab, &mut combine)?.seconds;
+            let figures = [
+                ("seconds", seconds),
+                ("new_mib", used_mib(backups)? - before),
+                ("extents", extents(&output)),
+            ];
+            samples.record(&label(percent, mode), run, &figures)?;
+            remove_tree(&output)?;
+            used_mib(backups)?;
+        }
+    }
+    let row = |percent: u32, mode: &Mode| {
+        let seconds = |label: &String| samples.median(label, "seconds").unwrap_or(f64::INFINITY);
+        let peers = modes.iter().filter(|mode| mode.0 == PEER).map(|mode| label(percent, mode));
+        let (fastest, label) =
+            (peers.min_by(|a, b| seconds(a).total_cmp(&seconds(b))), label(percent, mode));
+        [
+            label.clone(),
+            samples.spread(&label, "seconds", 2),
+            samples.ratio("seconds", &fastest.unwrap_or_default(), &label),
+            samples.cell(&label, "new_mib", 0),
+            samples.cell(&label, "extents", 0),
+        ]
+    };
+    table::print(
+        &format!("Combining on {place}"),
+        "A full backup and one incremental. Cold cache, `--pace off`. Speed is against the fastest \
+         mode of pg_combinebackup; extents are those of the files over 1 MiB.",
+        lab.runs(RUNS),
+        ["Changed: command", "Seconds", "Speed", "New space, MiB", "Extents"],
+        PERCENTS.into_iter().flat_map(|percent| modes.iter().map(move |mode| row(percent, mode))),
+    );
+    Ok(())
+}
+
+/// Not a number where filefrag is missing.
+fn extents(folder: &Path) -> f64 {
+    let mut large = files_under(folder);
+    large.retain(|path| path.metadata().is_ok_and(|file| file.len() > 1 << 20));
+    let count = |line: &str| line.rsplit(": ").next()?.split(' ').next()?.parse::<f64>().ok();
+    let report = Command::new("filefrag").args(large).try_run();
+    report.map_or(f64::NAN, |report| report.lines().filter_map(count).sum())
+}

@@ -1,0 +1,116 @@
+//! The checksums that a manifest can have for a file.
+
+use std::str::FromStr;
+
+use sha2::digest::DynDigest;
+use sha2::{Sha224, Sha256, Sha384, Sha512};
+
+use crate::crc;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Algorithm {
+    Crc32c,
+    Sha224,
+    Sha256,
+    Sha384,
+    Sha512,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Checksum {
+    pub algorithm: Algorithm,
+    pub bytes: Vec<u8>,
+}
+
+/// A stretch of a file, made ready for a [`Checksummer`] on any thread.
+pub enum Part {
+    Crc {
+        crc: u32,
+        length: u64,
+    },
+    /// A SHA cannot be put together from pieces.
+    Bytes(Vec<u8>),
+}
+
+pub struct Checksummer {
+    algorithm: Algorithm,
+    crc: u32,
+    sha: Option<Box<dyn DynDigest>>,
+}
+
+impl Algorithm {
+    pub fn name(self) -> &'static str {
+        match self {
+            Algorithm::Crc32c => "CRC32C",
+            Algorithm::Sha224 => "SHA224",
+            Algorithm::Sha256 => "SHA256",
+            Algorithm::Sha384 => "SHA384",
+            Algorithm::Sha512 => "SHA512",
+        }
+    }
+
+    pub fn part(self, bytes: &[u8]) -> Part {
+        match self {
+            Algorithm::Crc32c => Part::Crc { crc: crc::crc32c(bytes), length: bytes.len() as u64 },
+            _ => Part::Bytes(bytes.to_vec()),
+        }
+    }
+
+    pub fn start(self) -> Checksummer {
+        let sha: Option<Box<dyn DynDigest>> = match self {
+            Algorithm::Crc32c => None,
+            Algorithm::Sha224 => Some(Box::new(Sha224::default())),
+            Algorithm::Sha256 => Some(Box::new(Sha256::default())),
+            Algorithm::Sha384 => Some(Box::new(Sha384::default())),
+            Algorithm::Sha512 => Some(Box::new(Sha512::default())),
+        };
+        Checksummer { algorithm: self, crc: 0, sha }
+    }
+
+    pub fn of(self, bytes: &[u8]) -> Checksum {
+        let mut checksummer = self.start();
+        checksummer.add(&self.part(bytes));
+        checksummer.finish()
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        use Algorithm::*;
+        let all = [Crc32c, Sha224, Sha256, Sha384, Sha512].into_iter();
+        all.into_iter()
+            .find(|algorithm| algorithm.name().eq_ignore_ascii_case(name))
+            .ok_or("expected CRC32C, SHA224, SHA256, SHA384, SHA512 or NONE")
+    }
+}
+
+impl Checksum {
+    pub fn crc32c(crc: u32) -> Self {
+        Checksum { algorithm: Algorithm::Crc32c, bytes: crc.to_ne_bytes().into() }
+    }
+
+    pub fn as_crc32c(&self) -> Option<u32> {
+        let bytes = self.bytes.as_slice().try_into().ok();
+        bytes.filter(|_| self.algorithm == Algorithm::Crc32c).map(u32::from_ne_bytes)
+    }
+}
+
+impl Checksummer {
+    /// Parts must come in order, and from the same algorithm.
+    pub fn add(&mut self, part: &Part) {
+        match (part, &mut self.sha) {
+            (&Part::Crc { crc, length }, None) => self.crc = crc::combine(self.crc, crc, length),
+            (Part::Bytes(bytes), Some(sha)) => sha.update(bytes),
+            _ => unreachable!("the part is of another algorithm"),
+        }
+    }
+
+    pub fn finish(self) -> Checksum {
+        match self.sha {
+            Some(sha) => Checksum { algorithm: self.algorithm, bytes: sha.finalize().into() },
+            None => Checksum::crc32c(self.crc),
+        }
+    }
+}

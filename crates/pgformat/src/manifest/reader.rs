@@ -1,0 +1,139 @@
+//! Reads a `backup_manifest`.
+
+use std::collections::HashMap;
+
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+use super::{Algorithm, Checksum, WalRange};
+use crate::{Error, Lsn, Result, Timeline};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Manifest {
+    /// Version 1 has none.
+    pub system_identifier: Option<u64>,
+    /// No path is absolute or has a `..`.
+    pub files: HashMap<Vec<u8>, Listed>,
+    pub wal_ranges: Vec<WalRange>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Listed {
+    pub size: u64,
+    pub checksum: Option<Checksum>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    #[serde(rename = "PostgreSQL-Backup-Manifest-Version")]
+    version: u32,
+    #[serde(rename = "System-Identifier")]
+    system_identifier: Option<u64>,
+    #[serde(rename = "Files")]
+    files: Vec<File>,
+    #[serde(rename = "WAL-Ranges")]
+    wal_ranges: Vec<Range>,
+    #[serde(rename = "Manifest-Checksum", with = "hex")]
+    checksum: Vec<u8>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "PascalCase")]
+struct File {
+    path: Option<String>,
+    #[serde(rename = "Encoded-Path")]
+    encoded_path: Option<String>,
+    size: u64,
+    #[serde(rename = "Last-Modified", default)]
+    _modified: serde::de::IgnoredAny,
+    #[serde(rename = "Checksum-Algorithm")]
+    algorithm: Option<String>,
+    checksum: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Range {
+    #[serde(rename = "Timeline")]
+    timeline: Timeline,
+    #[serde(rename = "Start-LSN")]
+    start: Lsn,
+    #[serde(rename = "End-LSN")]
+    end: Lsn,
+}
+
+fn invalid(expected: &str, found: impl ToString) -> Error {
+    Error::invalid("backup_manifest", expected, found)
+}
+
+impl Manifest {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let document: Document =
+            serde_json::from_slice(bytes).map_err(|error| invalid("its JSON layout", error))?;
+        let lines =
+            bytes.strip_suffix(b"\n").ok_or_else(|| invalid("a newline at the end", "none"))?;
+        let covered =
+            lines.iter().rposition(|&byte| byte == b'\n').map_or(0, |newline| newline + 1);
+        if Sha256::digest(&bytes[..covered])[..] != document.checksum {
+            return Err(invalid("contents that match its own checksum", "others"));
+        }
+        if !matches!((document.version, document.system_identifier), (1, None) | (2, Some(_))) {
+            return Err(invalid("version 1, or 2 with a system identifier", document.version));
+        }
+        let mut files = HashMap::new();
+        for file in document.files {
+            let (path, listed) = file.read()?;
+            let name = quoted(&path);
+            if files.insert(path, listed).is_some() {
+                return Err(invalid("each path once", format!("{name} twice")));
+            }
+        }
+        let wal_ranges = document.wal_ranges.into_iter();
+        Ok(Manifest {
+            system_identifier: document.system_identifier,
+            files,
+            wal_ranges: wal_ranges
+                .map(|Range { timeline, start, end }| WalRange { timeline, start, end })
+                .collect(),
+        })
+    }
+}
+
+fn quoted(path: &[u8]) -> String {
+    format!("\"{}\"", path.escape_ascii())
+}
+
+impl File {
+    fn read(self) -> Result<(Vec<u8>, Listed)> {
+        let path = match (self.path, self.encoded_path.map(hex::decode)) {
+            (Some(path), None) => path.into_bytes(),
+            (None, Some(Ok(path))) => path,
+            _ => return Err(invalid("either a Path or an Encoded-Path", "neither or both")),
+        };
+        // Some releases of pg_combinebackup doubled a slash.
+        let names = || path.split(|&byte| byte == b'/');
+        if path.first().is_none_or(|&first| first == b'/')
+            || path.contains(&0)
+            || names().any(|name| name == b"..")
+        {
+            return Err(invalid("a path that stays inside the backup", quoted(&path)));
+        }
+        let path =
+            names().filter(|name| !matches!(name, [] | [b'.'])).collect::<Vec<_>>().join(&b'/');
+        let algorithm = self.algorithm.filter(|name| !name.eq_ignore_ascii_case("NONE"));
+        let checksum =
+            match (algorithm.map(|name| name.parse::<Algorithm>()), self.checksum.map(hex::decode))
+            {
+                (None, None) => None,
+                (Some(Ok(algorithm)), Some(Ok(bytes))) => Some(Checksum { algorithm, bytes }),
+                _ => {
+                    return Err(invalid(
+                        "a known algorithm with a hexadecimal checksum",
+                        format!("another for {}", quoted(&path)),
+                    ));
+                }
+            };
+        Ok((path, Listed { size: self.size, checksum }))
+    }
+}

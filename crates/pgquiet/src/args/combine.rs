@@ -1,0 +1,87 @@
+//! pg_combinebackup's flags, and ours beside them.
+
+use std::path::PathBuf;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+use restore::combine::Algorithm;
+
+use super::{Pacing, tablespace_mapping};
+
+/// As in pg_combinebackup, the last of these wins.
+const METHODS: [&str; 4] = ["clone", "copy", "copy_file_range", "link"];
+
+#[derive(Args)]
+#[command(version, args_override_self = true)]
+pub struct Combine {
+    /// The backups, in plain or tar format: the full one, then each incremental in order
+    #[arg(required = true, value_name = "DIRECTORY")]
+    pub backups: Vec<PathBuf>,
+    /// The new directory, absent or empty
+    #[arg(long, short, value_name = "DIRECTORY")]
+    pub output: PathBuf,
+    /// Put the tablespace that the last backup has at OLD at NEW; write \= for an = in a path
+    #[arg(long, short = 'T', value_name = "OLD=NEW", value_parser = OsStringValueParser::new().try_map(tablespace_mapping))]
+    pub tablespace_mapping: Vec<(PathBuf, PathBuf)>,
+    /// Clone, or fail [default: the best method that the filesystems allow]
+    #[arg(long, overrides_with_all = METHODS)]
+    pub clone: bool,
+    /// Read and write
+    #[arg(long, overrides_with_all = METHODS)]
+    pub copy: bool,
+    /// Copy with copy_file_range, or fail
+    #[arg(long, overrides_with_all = METHODS)]
+    pub copy_file_range: bool,
+    /// Make hard links to the files that did not change; a server must then not run on the output
+    #[arg(long, short = 'k', overrides_with_all = METHODS)]
+    pub link: bool,
+    /// Read ahead along the plan; auto does so on ZFS
+    #[arg(long, value_enum, default_value = "auto")]
+    pub prefetch: Prefetch,
+    /// Skip reading what can be cloned or linked; damage there then shows in pg_verifybackup
+    #[arg(long)]
+    pub no_verify_inputs: bool,
+    /// CRC32C, SHA224, SHA256, SHA384, SHA512 or NONE
+    #[arg(long, value_name = "ALGORITHM", default_value = "CRC32C", value_parser = checksums)]
+    pub manifest_checksums: Checksums,
+    /// Write no backup_manifest
+    #[arg(long)]
+    pub no_manifest: bool,
+    /// Do not wait for the output to be durable
+    #[arg(long, short = 'N')]
+    pub no_sync: bool,
+    /// Sync each file, or each whole filesystem
+    #[arg(long, value_enum, value_name = "METHOD", default_value = "fsync")]
+    pub sync_method: SyncMethod,
+    /// Show the bytes to clone, copy and zero, but write nothing
+    #[arg(long, short = 'n')]
+    pub dry_run: bool,
+    /// Say what each file is made from
+    #[arg(long, short)]
+    pub debug: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub pacing: Pacing,
+}
+
+#[derive(Clone, Copy)]
+pub struct Checksums(pub Option<Algorithm>);
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Prefetch {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum SyncMethod {
+    Fsync,
+    Syncfs,
+}
+
+fn checksums(name: &str) -> Result<Checksums, &'static str> {
+    (!name.eq_ignore_ascii_case("NONE")).then(|| name.parse()).transpose().map(Checksums)
+}

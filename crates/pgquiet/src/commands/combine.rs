@@ -1,0 +1,67 @@
+use std::time::Instant;
+
+use quietio::{Interrupt, Observer};
+use restore::combine::{self, Method, Options, SyncMethod};
+use serde_json::json;
+
+use super::bulk::Bulk;
+use super::{describe, pace};
+use crate::Exit;
+use crate::args::{self, Connection, Prefetch};
+use crate::console::Console;
+use crate::units::{count, show_size};
+
+pub fn run(args: &args::Combine, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
+    let began = Instant::now();
+    let methods = [
+        (args.clone, Method::Clone),
+        (args.copy, Method::Copy),
+        (args.copy_file_range, Method::CopyFileRange),
+        (args.link, Method::Link),
+    ];
+    let options = Options {
+        backups: args.backups.clone(),
+        output: args.output.clone(),
+        tablespace_mappings: args.tablespace_mapping.clone(),
+        method: methods.into_iter().find_map(|(is_named, method)| is_named.then_some(method)),
+        prefetch: (args.prefetch != Prefetch::Auto).then_some(args.prefetch == Prefetch::On),
+        verify_inputs: !args.no_verify_inputs,
+        write_manifest: !args.no_manifest,
+        checksums: args.manifest_checksums.0,
+        sync: match args.sync_method {
+            _ if args.no_sync => SyncMethod::None,
+            args::SyncMethod::Fsync => SyncMethod::Fsync,
+            args::SyncMethod::Syncfs => SyncMethod::Syncfs,
+        },
+        dry_run: args.dry_run,
+        debug: args.debug,
+    };
+    let bulk = Bulk::new(&args.pacing, interrupt);
+    let (outcome, paced) = bulk.run_beside(&Connection::default(), console, || {
+        combine::run(&options, &bulk.crew, &bulk.reader, console)
+    })?;
+    if outcome.linked_bytes > 0 && !args.dry_run {
+        console.warn("the output shares files with its inputs, so starting a server on it would ruin them; copy it first");
+    }
+
+    let seconds = began.elapsed().as_secs_f64();
+    if args.json {
+        let details = json!({ "dry_run": args.dry_run, "seconds": seconds, "pacing": paced });
+        return console.json(&describe::merged(json!(outcome), details)).map(|()| Exit::Done);
+    }
+    let (backups, files) =
+        (count(args.backups.len() as u64, "backup"), count(outcome.files, "file"));
+    let mut lines = vec![if args.dry_run {
+        format!("Would combine {backups} into {files} in {:?}. Nothing was written.", args.output)
+    } else {
+        format!("Combined {backups} into {files} in {:?} ({seconds:.1} s).", args.output)
+    }];
+    lines.extend(args.link.then(|| format!("  link     {}", show_size(outcome.linked_bytes))));
+    let sizes = [
+        ("clone", outcome.cloned_bytes),
+        ("copy", outcome.copied_bytes),
+        ("zero", outcome.zeroed_bytes),
+    ];
+    lines.extend(sizes.map(|(action, bytes)| format!("  {action:9}{}", show_size(bytes))));
+    console.result([lines, pace::summary(&paced, 9)].concat().join("\n")).map(|()| Exit::Done)
+}
