@@ -25,6 +25,9 @@ const MOST_RATE_OVER_THROUGHPUT: f64 = 4.0;
 /// Work in flight takes this long to stop being felt after a change.
 const SETTLING: Duration = Duration::from_millis(80);
 const MEASURING: Duration = Duration::from_millis(380);
+/// On a host too slow to give this many in that time, a pause goes on a little.
+const ENOUGH_SAMPLES: usize = 16;
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const PAUSE_INTERVAL: Duration = Duration::from_secs(10);
 /// When slowing down has not helped this many times running, the cause may not be us.
 const BREACHES_BEFORE_DOUBT: u32 = 3;
@@ -258,7 +261,8 @@ impl Controller {
         if length.saturating_sub(reading.elapsed) >= SETTLING {
             pause.samples.extend(&reading.samples);
         }
-        if length < SETTLING + MEASURING {
+        let has_enough = pause.samples.len() >= ENOUGH_SAMPLES || length >= LONGEST_PAUSE;
+        if length < SETTLING + MEASURING || !has_enough {
             self.pause = Some(pause);
             return;
         }

@@ -13,7 +13,8 @@ use quietio::Observer;
 use crate::units::show_size;
 
 const LOG_LINE_INTERVAL: Duration = Duration::from_secs(10);
-const BAR: &str = "{prefix} {bar:20} {binary_bytes}/{binary_total_bytes}, {binary_bytes_per_sec}, {eta} left {wide_msg}";
+/// The reason for holding back has a line of its own, since it would not fit beside the bar.
+const BAR: &str = "{prefix} {bar:20} {binary_bytes}/{binary_total_bytes}, {binary_bytes_per_sec}, {eta} left\n{wide_msg}";
 const SPINNER: &str = "{prefix} {spinner} {elapsed}";
 
 pub struct Console {

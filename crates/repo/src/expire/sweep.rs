@@ -41,6 +41,10 @@ pub(super) fn sweep(
         }
     };
     repository.packs.close_all();
+    if !dry_run && repository.holders()?.values().any(|holder| !holder.is_alive) {
+        let advice = "a killed command's lease could not be ended; if the disk is full, free a few kB and run expire again";
+        report.postponed = Some(advice.into());
+    }
 
     let mut revisions = BTreeMap::<PackId, Vec<(PackObject, u64)>>::new();
     census
