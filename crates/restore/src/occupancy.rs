@@ -57,7 +57,7 @@ impl Occupancy {
 
 /// The path with the links and `..` of its existing part resolved, so that two names for one place
 /// compare equal.
-fn resolved(path: &Path) -> PathBuf {
+pub(crate) fn resolved(path: &Path) -> PathBuf {
     let existing = path.ancestors().find_map(|ancestor| {
         Some(ancestor.canonicalize().ok()?.join(path.strip_prefix(ancestor).ok()?))
     });

@@ -38,7 +38,7 @@ pub struct Combine {
     /// Read ahead along the plan; auto does so on ZFS
     #[arg(long, value_enum, default_value = "auto")]
     pub prefetch: Prefetch,
-    /// Skip reading what can be cloned or linked; damage there then shows in pg_verifybackup
+    /// Skip reading what can be cloned or linked, where damage would still show in pg_verifybackup
     #[arg(long)]
     pub no_verify_inputs: bool,
     /// CRC32C, SHA224, SHA256, SHA384, SHA512 or NONE

@@ -5,9 +5,9 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use pgformat::Major;
 use pgformat::control::{self, ControlFile};
 use pgformat::label::{self, BackupLabel};
+use pgformat::{Lsn, Major, wal};
 
 use super::input::{Input, Means, damaged};
 use crate::files::MANIFEST;
@@ -137,6 +137,37 @@ impl Chain {
             label: label::as_full_backup(&label_bytes),
             tablespaces,
         })
+    }
+
+    /// A manifest lists no WAL files, so nothing else notices that one is cut short or gone.
+    pub fn check_wal(&self, means: Means<'_>) -> Result<()> {
+        let (last, segment_bytes) = (self.last(), u64::from(self.control.wal_segment_size));
+        let mut absent = None;
+        // Only the newest timeline: the segment in which an older one ends is read from its heir.
+        let ranges = last.manifest.iter().flat_map(|manifest| &manifest.wal_ranges);
+        let Some(range) = ranges.max_by_key(|range| range.timeline) else { return Ok(()) };
+        for segment in range.start.0 / segment_bytes..range.end.0.div_ceil(segment_bytes) {
+            let position = Lsn(segment * segment_bytes);
+            let name = wal::segment_name(range.timeline, position, self.control.wal_segment_size);
+            let path = Path::new("pg_wal").join(name);
+            if !last.contents.files.contains_key(&path) {
+                absent.get_or_insert(path);
+                continue;
+            }
+            let source = last.source(&path, means.reader)?;
+            if source.size != segment_bytes {
+                let problem = format!("it has {} bytes, not {segment_bytes}", source.size);
+                return Err(damaged(&source.location, problem));
+            }
+        }
+        // Not an error, since `pg_basebackup --wal-method=none` leaves the WAL out on purpose.
+        if let Some(path) = absent {
+            means.observer.warn(&format!(
+                "{:?} has no {path:?}, so the output can start only with a WAL archive",
+                last.directory
+            ));
+        }
+        Ok(())
     }
 
     pub fn last(&self) -> &Input {

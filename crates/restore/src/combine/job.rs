@@ -21,7 +21,7 @@ use super::{Method, Options, Outcome, SyncMethod};
 use crate::destination::{Destination, split};
 use crate::files::MANIFEST;
 use crate::layout::{Layout, Placement, absolute};
-use crate::occupancy::Occupancy;
+use crate::occupancy::{Occupancy, resolved};
 use crate::owner::Ownership;
 use crate::plan::Contents;
 use crate::{Error, Result};
@@ -55,6 +55,7 @@ pub fn run(
         );
         return Err(Error::refused(problem, "use --no-manifest"));
     }
+    chain.check_wal(means)?;
     let layout = lay_out(options, &chain, directory)?;
     let method = options.method.unwrap_or_else(|| best_method(&chain, &existing));
     let job = Job { options, chain: &chain, method, crew, reader, observer };
@@ -117,6 +118,17 @@ fn lay_out(options: &Options, chain: &Chain, directory: PathBuf) -> Result<Layou
         inputs: options.backups.iter().map(|backup| absolute(backup)).collect::<Result<_>>()?,
         fixed_tablespaces: Vec::new(),
     };
+    let tablespaces = layout.tablespaces.iter().map(|placed| placed.to.as_path());
+    for place in tablespaces.chain([layout.directory.as_path()]) {
+        if let Some(input) =
+            layout.inputs.iter().find(|input| resolved(place).starts_with(resolved(input)))
+        {
+            return Err(Error::refused(
+                format!("{place:?} is inside the backup {input:?}, which would no longer verify"),
+                "put the output elsewhere",
+            ));
+        }
+    }
     layout.check_destination().map(|_| layout)
 }
 
@@ -217,8 +229,12 @@ impl<'a> Job<'a> {
                     .filter(|_| may_skip && recipe.size >= recipe.base_size)
                     .map_or(Sum::Computed(algorithm), |base_crc| Sum::Derived { base_crc }),
             };
-        let reads_base =
-            is_read_anyway || matches!(sum, Sum::Computed(_)) || (!may_skip && recorded.is_some());
+        // An unread base is safe only if the output's checksum would show its damage later.
+        let reads_base = match sum {
+            Sum::None => is_read_anyway || recorded.is_some(),
+            Sum::Inherited(_) | Sum::Derived { .. } => !may_skip,
+            Sum::Computed(_) => true,
+        };
         Output { recipe, sum, reads_base, is_linked, parent, opened: Mutex::default() }
     }
 
