@@ -2,6 +2,7 @@
 
 mod arbitrary_bytes;
 mod config;
+mod native_backups;
 mod wal;
 mod wal_writer;
 

@@ -4,6 +4,9 @@
 
 mod audit;
 mod clones;
+mod combine_chains;
+mod combine_damage;
+mod combine_refusals;
 mod corrupt_pages;
 mod damaged_repository;
 mod delta;

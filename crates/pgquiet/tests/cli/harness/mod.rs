@@ -1,11 +1,13 @@
 //! What all tests share: running pgquiet, a repository, sample data, and judging a restore.
 
+mod base_backups;
 mod data;
 mod increments;
 mod invocation;
 mod judge;
 mod repo;
 
+pub use base_backups::{BaseBackups, remove_output};
 pub use data::{
     LANDMARK, PAGE_BYTES, add_landmark, add_table, add_tablespace, copy_tree, find_stored,
     fingerprint, flip_bit, overwrite, relation_in, small_cluster, tablespace_mapping,
