@@ -7,7 +7,7 @@ use pgformat::page;
 use repo::{Extent, FrameReader, RawPath, SLOT_BYTES};
 
 use crate::Result;
-use crate::summaries::Summaries;
+use crate::copy::Copier;
 use crate::worker::Task;
 
 const MOST_NAMED_PAGES: usize = 20;
@@ -42,18 +42,19 @@ impl Audit {
     /// `current` is slot `index` of the task's piece, and `earlier` is where the parent has it.
     pub(crate) fn judge(
         &mut self,
-        summaries: &Summaries,
+        copier: &Copier<'_>,
         task: &Task,
         index: usize,
         current: &[u8],
         earlier: Extent,
         frames: &mut FrameReader<'_>,
     ) -> Result<()> {
+        let summaries = copier.summaries.expect("an audit has them");
         let block = task.piece.first_slot() + index as u64;
-        let size = task.file.as_ref().and_then(|file| file.current_size().ok());
-        let was_cut_off = size.is_some_and(|size| size <= block * SLOT_BYTES as u64);
         // This backup's own WAL has whatever happened since it began.
-        if page::lsn(current) >= summaries.end || was_cut_off {
+        if page::lsn(current) >= summaries.end
+            || copier.files.current_size(&task.file)? <= block * SLOT_BYTES as u64
+        {
             return Ok(());
         }
         let (frame, slots) = earlier.stored().expect("only stored slots are inherited");
@@ -62,7 +63,7 @@ impl Audit {
             self.unlogged_hint_pages += 1;
         } else {
             self.missed_pages += 1;
-            self.missed.push(MissedPage { path: task.source.path.clone(), block });
+            self.missed.push(MissedPage { path: task.file.info.path.clone(), block });
         }
         Ok(())
     }

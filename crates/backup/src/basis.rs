@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use cluster::Server;
 use repo::{Basis, Lineage, Method, Parent};
+use source::{Doubt, Running, Shelf};
 
 use crate::job::Job;
-use crate::summaries::{Doubt, Shelf, Summaries};
-use crate::wal::WalStart;
+use crate::summaries::Summaries;
 use crate::{Error, Finding, Result};
 
 /// How long a backup that does not need summaries waits to leave a mark for the next one.
@@ -24,12 +24,15 @@ pub(crate) struct Footing<'a> {
 impl<'a> Job<'a> {
     pub(crate) fn find_footing(
         &self,
-        server: &mut Server,
-        start: WalStart<'_>,
+        Running { start, files, handle, .. }: &mut Running,
         history: Option<&[u8]>,
     ) -> Result<Footing<'a>> {
         let mut lineage = Lineage {
-            server_started_at: server.started_at()?,
+            server_started_at: handle
+                .server()
+                .map(Server::started_at)
+                .transpose()?
+                .unwrap_or_default(),
             history_digest: history.map(repo::Digest::of),
             ..Lineage::default()
         };
@@ -38,14 +41,18 @@ impl<'a> Job<'a> {
         let wanted_for = parent.as_ref().filter(|_| finding != Finding::Digests);
         let limit = if wanted_for.is_some() { Duration::MAX } else { COURTESY_WAIT };
         self.observer.phase("looking for what changed", None);
-        let shelf = Shelf::reach(server, &self.directory, start, limit, self.interrupt())?;
+        let shelf = Shelf::reach(handle, files, *start, limit, self.interrupt())?;
         lineage.last_summary =
             shelf.as_ref().ok().and_then(|shelf| shelf.summary_reaching(start.lsn));
 
         let found = wanted_for.map(|parent| match shelf {
-            Ok(shelf) => {
-                shelf.since(&parent.root, &lineage, self.draft.repository(), self.interrupt())
-            }
+            Ok(shelf) => Summaries::since(
+                &shelf,
+                &parent.root,
+                &lineage,
+                self.draft.repository(),
+                self.interrupt(),
+            ),
             Err(doubt) => Ok(Err(doubt)),
         });
         let (summaries, doubt) = match found.transpose()? {

@@ -4,27 +4,27 @@
 //! worth of pieces. Their frames are appended in file order, so a restore reads packs from start
 //! to end.
 
-use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::time::Duration;
 
-use cluster::{DataDirectory, Item};
-use pgformat::relation::RelationFile;
-use quietio::{Crew, Observer, Reader, SourceFile};
+use cluster::Item;
+use quietio::{Crew, Observer};
 use repo::{
-    Batches, Compression, Content, Draft, Entry, Extent, FileMap, Gatherer, Leftovers,
-    ListingWriter, PackKind, PackWriter, Parent, ParentFiles, Piece, RawPath, SLOT_BYTES, SlotSet,
+    Batches, Compression, Content, Draft, Entry, Extent, FileMap, Gatherer, Leftovers, PackKind,
+    PackWriter, Parent, Piece, RawPath, SLOT_BYTES, SlotSet,
 };
+use source::{Facts, Files, Kind, OpenFile, PageChecker, Suspects};
 
 use crate::audit::Audit;
-use crate::pages::{PageChecker, Suspect};
 use crate::summaries::Summaries;
-use crate::worker::{Flaws, Fresh, Source, StoredBatch, StoredPiece, Task, Worker};
+use crate::worker::{Flaws, Fresh, StoredBatch, StoredPiece, Task, Worker};
 use crate::{Error, Result};
 
+/// A disk reads a whole piece sooner than more runs of it than this. A network may not.
+const MOST_SEPARATE_READS: usize = 10;
+
 pub struct Copier<'a> {
-    pub directory: &'a DataDirectory,
+    pub facts: &'a Facts,
+    pub files: &'a Files,
     pub draft: &'a Draft<'a>,
     pub leftovers: Option<&'a Leftovers<'a>>,
     pub parent: Option<&'a Parent<'a>>,
@@ -34,7 +34,6 @@ pub struct Copier<'a> {
     pub checker: PageChecker<'a>,
     pub compression: Compression,
     pub crew: &'a Crew,
-    pub reader: &'a Reader,
     pub observer: &'a dyn Observer,
 }
 
@@ -45,31 +44,23 @@ pub struct Copied {
     pub read_bytes: u64,
     pub reused_bytes: u64,
     pub pages_checked: u64,
-    pub suspect_files: Vec<SuspectFile>,
+    pub suspects: Suspects,
     pub shrunk_files: Vec<RawPath>,
     pub audit: Audit,
 }
 
-pub struct SuspectFile {
-    pub path: RawPath,
-    pub file: RelationFile,
-    /// In order of block.
-    pub suspects: Vec<Suspect>,
-}
-
 #[derive(Clone)]
 struct Opened {
-    source: Arc<Source>,
-    file: Option<Arc<SourceFile>>,
+    file: Arc<OpenFile>,
     /// The parent's size and map of the same path.
     earlier: Option<Arc<(u64, FileMap)>>,
 }
 
 /// Takes the workers' results, in order.
-struct Recorder<'a, 'listing> {
+struct Recorder<'a> {
     packs: PackWriter<'a>,
     gatherer: Gatherer<'a>,
-    listing: &'a mut ListingWriter<'listing>,
+    list: &'a mut dyn FnMut(Entry) -> Result<()>,
     /// The map so far of a file that began in an earlier batch.
     extents: Vec<Extent>,
     page_bytes: u64,
@@ -78,25 +69,40 @@ struct Recorder<'a, 'listing> {
 }
 
 impl<'a> Copier<'a> {
-    pub fn copy(&self, items: Vec<Item>, listing: &mut ListingWriter<'_>) -> Result<Copied> {
-        self.observer.phase("copying", Some(items.iter().filter_map(|item| item.size).sum()));
-        let mut earlier = self.parent.map(Parent::files).transpose()?;
-        let pieces = items
-            .into_iter()
-            .filter_map(|item| self.open(item, earlier.as_mut()).transpose())
-            .flat_map(repo::pieces_of_file(|opened: &Opened| opened.source.size));
+    /// `list` gets each entry once it is complete.
+    pub fn copy(
+        &self,
+        items: Vec<Item>,
+        list: &mut dyn FnMut(Entry) -> Result<()>,
+    ) -> Result<Copied> {
+        let in_order = self.files.directory().is_some();
+        let mut earlier = self.parent.map(|parent| parent.files(in_order)).transpose()?;
+        let opened =
+            self.files.open_each(items, self.facts, self.crew.pacer.interrupt()).map(|file| {
+                let file = file?;
+                let entry = earlier
+                    .as_mut()
+                    .map(|files| files.take(&file.info.path))
+                    .transpose()?
+                    .flatten();
+                let earlier =
+                    entry.map(|entry| Arc::new((entry.size(), FileMap::new(entry.extents()))));
+                Ok::<_, Error>(Opened { file, earlier })
+            });
+        let pieces = opened.flat_map(repo::pieces_of_file(|opened: &Opened| opened.file.info.size));
         let batches = Batches::new(pieces).map(|batch| {
             let tasks = batch?.0.into_iter().map(|(opened, piece)| self.plan(opened, piece));
             let tasks = tasks.collect::<Result<Vec<_>>>()?;
             let slots: usize = tasks.iter().map(|task| task.to_read.len().max(1)).sum();
-            Ok((tasks, (slots * SLOT_BYTES) as u64))
+            let order = self.files.order(tasks.iter().flat_map(Task::ranges).collect())?;
+            Ok(((tasks, order), (slots * SLOT_BYTES) as u64))
         });
         let packs =
             || PackWriter::new(self.draft, PackKind::Files, Arc::clone(self.crew.pacer.window()));
         let mut recorder = Recorder {
             packs: packs(),
             gatherer: Gatherer::new(packs(), self.compression),
-            listing,
+            list,
             extents: Vec::new(),
             page_bytes: self.checker.control.block_size.into(),
             observer: self.observer,
@@ -113,63 +119,29 @@ impl<'a> Copier<'a> {
         outcome.and(sealed.map_err(Error::from)).map(|()| recorder.copied)
     }
 
-    /// The size comes from the descriptor, because the server replaces some files by renaming.
-    /// What a relation gains after this moment is in the WAL.
-    fn open(&self, item: Item, earlier: Option<&mut ParentFiles<'_>>) -> Result<Option<Opened>> {
-        let location = self.directory.join(&item.path);
-        let (relation, is_directory) = (RelationFile::parse(&item.path), item.size.is_none());
-        let mut source = Source {
-            path: RawPath(item.path),
-            mode: item.mode,
-            relation,
-            size: 0,
-            modified_unix_seconds: 0,
-            is_directory,
-        };
-        if is_directory {
-            return Ok(Some(Opened { source: Arc::new(source), file: None, earlier: None }));
-        }
-        let file = match self.reader.open(&location) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            file => file.map_err(cluster::Error::file("open", &location))?,
-        };
-        (source.size, source.modified_unix_seconds) =
-            (file.metadata().len(), file.metadata().mtime());
-        for _ in 0..10 {
-            // A file grows in steps smaller than a page.
-            if relation.is_none()
-                || source.size.is_multiple_of(self.checker.control.block_size.into())
-            {
-                break;
-            }
-            self.crew.pacer.interrupt().sleep(Duration::from_millis(10))?;
-            source.size =
-                file.current_size().map_err(cluster::Error::file("examine", &location))?;
-        }
-        let entry = earlier.map(|files| files.take(&source.path)).transpose()?.flatten();
-        let earlier = entry.map(|entry| Arc::new((entry.size(), FileMap::new(entry.extents()))));
-        Ok(Some(Opened { source: Arc::new(source), file: Some(Arc::new(file)), earlier }))
-    }
-
-    fn plan(&self, Opened { source, file, earlier }: Opened, piece: Piece) -> Result<Task> {
+    fn plan(&self, Opened { file, earlier }: Opened, piece: Piece) -> Result<Task> {
         let all = SlotSet::of(0..piece.slots());
         let (inheritance, unnamed) = Default::default();
-        let mut task = Task { source, file, piece, inheritance, unnamed, to_read: all };
+        let mut task = Task { file, piece, inheritance, unnamed, to_read: all };
         let Some((parent, (earlier_size, map))) = self.parent.zip(earlier.as_deref()) else {
             return Ok(task);
         };
         task.inheritance = parent.inheritance(map, piece)?;
-        let named = self.summaries.and_then(|it| it.changed(&task.source, *earlier_size, piece));
+        let named = self.summaries.and_then(|it| it.changed(&task.file.info, *earlier_size, piece));
         task.unnamed = task.inheritance.slots - named.unwrap_or(all);
-        let is_scattered = || parent.is_too_scattered(&task.inheritance, &task.source.path, piece);
+        let is_scattered =
+            || parent.is_too_scattered(&task.inheritance, &task.file.info.path, piece);
         if !self.audit && !task.unnamed.is_empty() && (task.unnamed == all || !is_scattered()?) {
-            task.to_read = all - task.unnamed;
+            let named = all - task.unnamed;
+            let is_patchy =
+                self.facts.kind == Kind::Local && named.runs().count() > MOST_SEPARATE_READS;
+            task.to_read = if is_patchy { all } else { named };
         }
         Ok(task)
     }
 }
 
-impl Recorder<'_, '_> {
+impl Recorder<'_> {
     fn record(&mut self, batch: StoredBatch) -> Result<()> {
         let (frame, loose) = match batch.fresh {
             Fresh::Frame(frame) => (Some(self.packs.append(frame)?), None),
@@ -187,7 +159,7 @@ impl Recorder<'_, '_> {
                         self.gatherer.add(
                             slot,
                             digests[fresh_slots],
-                            &piece.source.path,
+                            &piece.info.path,
                             file_slot,
                         )?
                     }
@@ -202,43 +174,30 @@ impl Recorder<'_, '_> {
     }
 
     fn end_piece(&mut self, stored: StoredPiece) -> Result<()> {
-        let StoredPiece {
-            source,
-            piece,
-            read_slots,
-            reused,
-            flaws: Flaws { suspects, has_shrunk },
-        } = stored;
+        let StoredPiece { info, piece, read_slots, reused, flaws: Flaws { suspects, has_shrunk } } =
+            stored;
         let bytes_of = |slots: usize| (slots * SLOT_BYTES).min(piece.length) as u64;
         let copied = &mut self.copied;
         copied.bytes += piece.length as u64;
         copied.read_bytes += bytes_of(read_slots);
         copied.reused_bytes += bytes_of(reused.iter().flatten().count());
-        if let Some(file) = source.relation {
+        if info.relation.is_some() {
             copied.pages_checked += bytes_of(read_slots).div_ceil(self.page_bytes);
-            match copied.suspect_files.last_mut() {
-                _ if suspects.is_empty() => {}
-                Some(last) if last.path == source.path => last.suspects.extend(suspects),
-                _ => copied.suspect_files.push(SuspectFile {
-                    path: source.path.clone(),
-                    file,
-                    suspects,
-                }),
-            }
         }
-        if has_shrunk && copied.shrunk_files.last() != Some(&source.path) {
-            copied.shrunk_files.push(source.path.clone());
+        copied.suspects.add(&info, suspects);
+        if has_shrunk && copied.shrunk_files.last() != Some(&info.path) {
+            copied.shrunk_files.push(info.path.clone());
         }
         self.observer.advance(piece.length as u64);
         if piece.is_last {
             let file = Content::File {
                 size: piece.offset + piece.length as u64,
-                modified_unix_seconds: source.modified_unix_seconds,
+                modified_unix_seconds: info.modified_unix_seconds,
                 extents: std::mem::take(&mut self.extents),
             };
-            copied.files += u64::from(!source.is_directory);
-            let content = if source.is_directory { Content::Directory } else { file };
-            self.listing.add(Entry { path: source.path.clone(), mode: source.mode, content })?;
+            copied.files += u64::from(!info.is_directory);
+            let content = if info.is_directory { Content::Directory } else { file };
+            (self.list)(Entry { path: info.path.clone(), mode: info.mode, content })?;
         }
         Ok(())
     }

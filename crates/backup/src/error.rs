@@ -11,14 +11,6 @@ pub enum Error {
     )]
     RepositoryInCluster(PathBuf),
     #[error(
-        "the server's WAL is damaged, so no backup was stored: {0}\nhint: check the disk that holds pg_wal, then run the backup again"
-    )]
-    DamagedWal(String),
-    #[error(
-        "the server stopped or changed timeline during the backup, so no backup was stored\nhint: run the backup again; it reuses what was copied"
-    )]
-    ServerChanged,
-    #[error(
         "there are no WAL summaries to audit, because {0}\nhint: run the backup without --audit; no backup was stored"
     )]
     NothingToAudit(String),
@@ -34,7 +26,7 @@ impl Error {
     pub fn is_damage(&self) -> bool {
         match self {
             Error::Repository(error) => error.is_damage(),
-            other => matches!(other, Error::DamagedWal(_)),
+            other => matches!(other, Error::Cluster(cluster::Error::DamagedWal(_))),
         }
     }
 }
@@ -68,13 +60,5 @@ impl From<repo::Error> for Error {
 impl From<pgformat::Error> for Error {
     fn from(error: pgformat::Error) -> Self {
         Error::Cluster(error.into())
-    }
-}
-
-/// When work runs side by side, one part's failure interrupts the other. This gives the cause.
-pub(crate) fn both<A, B>(first: Result<A>, second: Result<B>) -> Result<(A, B)> {
-    match (first, second) {
-        (Ok(first), Ok(second)) => Ok((first, second)),
-        (Err(Error::Interrupted) | Ok(_), Err(cause)) | (Err(cause), _) => Err(cause),
     }
 }

@@ -1,7 +1,4 @@
 //! The backup job: a live cluster into a repository. It prints nothing.
-//!
-//! The order is what makes a backup consistent: reserve WAL, start, list, copy the files, copy
-//! pg_control, stop, finish the WAL, and only then publish the root.
 
 mod added;
 mod audit;
@@ -9,9 +6,7 @@ mod basis;
 mod copy;
 mod error;
 mod job;
-mod pages;
 mod summaries;
-mod verdict;
 mod wal;
 mod worker;
 
@@ -42,9 +37,7 @@ pub enum Finding {
 }
 
 pub struct Options {
-    pub target: cluster::Target,
-    /// Where the server's data directory is, if not where the server says.
-    pub data_directory: Option<PathBuf>,
+    pub source: source::Wish,
     /// The repository's folder, which must not become part of the backup.
     pub repository_folder: Option<PathBuf>,
     pub label: Option<String>,
@@ -56,6 +49,7 @@ pub struct Options {
 
 pub struct Outcome {
     pub root: repo::Root,
+    pub source: source::Kind,
     pub read_bytes: u64,
     /// Why WAL summaries were not used to compare with the parent.
     pub fallback_reason: Option<String>,

@@ -1,40 +1,42 @@
 //! One batch of pieces: read, check, digest, leave out what is already stored, and compress.
 
-use std::io;
 use std::sync::Arc;
 
-use pgformat::relation::RelationFile;
-use quietio::{Buffer, BufferPool, SourceFile};
+use quietio::{Buffer, BufferPool};
 use repo::{
     Digest, EncodedFrame, Encoder, Extent, FrameReader, Inheritance, LOOSE_SLOTS, Origin, Piece,
-    RawPath, SLOT_BYTES, SlotSet,
+    SLOT_BYTES, SlotSet,
 };
+use source::{FileInfo, OpenFile, Order, Range, Suspect};
 
 use crate::Result;
 use crate::audit::Audit;
 use crate::copy::Copier;
-use crate::pages::Suspect;
-
-/// A directory or a file, as it was when opened.
-pub struct Source {
-    pub path: RawPath,
-    pub mode: u32,
-    pub relation: Option<RelationFile>,
-    pub size: u64,
-    pub modified_unix_seconds: i64,
-    pub is_directory: bool,
-}
 
 pub struct Task {
-    pub source: Arc<Source>,
-    /// It travels only as far as the worker, so finished batches hold no descriptors.
-    pub file: Option<Arc<SourceFile>>,
+    pub file: Arc<OpenFile>,
     pub piece: Piece,
     pub inheritance: Inheritance,
     /// Inherited slots that have not changed, according to the WAL summaries.
     pub unnamed: SlotSet,
     /// All but some of `unnamed`.
     pub to_read: SlotSet,
+}
+
+impl Task {
+    /// In the order in which a worker reads them.
+    pub fn ranges(&self) -> impl Iterator<Item = Range> {
+        self.byte_runs().map(|bytes| Range {
+            file: Arc::clone(&self.file),
+            offset: self.piece.offset + bytes.start as u64,
+            length: bytes.len(),
+        })
+    }
+
+    fn byte_runs(&self) -> impl Iterator<Item = std::ops::Range<usize>> + use<> {
+        let length = self.piece.length;
+        self.to_read.runs().map(move |run| run.start * SLOT_BYTES..length.min(run.end * SLOT_BYTES))
+    }
 }
 
 pub struct StoredBatch {
@@ -50,7 +52,7 @@ pub enum Fresh {
 }
 
 pub struct StoredPiece {
-    pub source: Arc<Source>,
+    pub info: Arc<FileInfo>,
     pub piece: Piece,
     pub read_slots: usize,
     /// For each slot, where it already is, or nothing if it is the next fresh one.
@@ -76,18 +78,14 @@ impl<'a> Worker<'a> {
         Worker { copier, pool, encoder: Encoder::new(copier.compression), frames: None }
     }
 
-    pub fn store(&mut self, batch: Vec<Task>) -> Result<StoredBatch> {
+    pub fn store(&mut self, (batch, mut order): (Vec<Task>, Order<'_>)) -> Result<StoredBatch> {
         let mut buffer = self.pool.take();
         let (mut digests, mut origins, mut pieces) = (Vec::new(), Vec::new(), Vec::new());
         let mut audit = Audit::default();
         for mut task in batch {
             let start = digests.len() * SLOT_BYTES;
             let slots = &mut buffer[start..start + task.piece.slots() * SLOT_BYTES];
-            let flaws = self.read(&mut task, slots).map_err(|cause| {
-                cluster::Error::file("read", &self.copier.directory.join(&task.source.path.0))(
-                    cause,
-                )
-            })?;
+            let Some(flaws) = self.read(&mut task, &mut order, slots)? else { continue };
             // A slot that was not read is inherited, so its digest is never looked at.
             let mut read = vec![Digest([0; 16]); task.piece.slots()];
             for run in task.to_read.runs() {
@@ -104,12 +102,12 @@ impl<'a> Worker<'a> {
                 digests.push(read[index]);
                 Origin::push(
                     &mut origins,
-                    &task.source.path,
+                    &task.file.info.path,
                     task.piece.first_slot() + index as u64,
                 );
             }
-            let Task { source, piece, to_read, .. } = task;
-            pieces.push(StoredPiece { source, piece, read_slots: to_read.len(), reused, flaws });
+            let (info, read_slots) = (Arc::clone(&task.file.info), task.to_read.len());
+            pieces.push(StoredPiece { info, piece: task.piece, read_slots, reused, flaws });
         }
         let fresh = match digests.len() {
             ..LOOSE_SLOTS => Fresh::Loose { slots: buffer, digests },
@@ -118,33 +116,30 @@ impl<'a> Worker<'a> {
         Ok(StoredBatch { fresh, pieces, audit })
     }
 
-    fn read(&self, task: &mut Task, slots: &mut [u8]) -> io::Result<Flaws> {
-        let mut flaws = Flaws::default();
-        let (Some(file), piece) = (&task.file, &mut task.piece) else { return Ok(flaws) };
-        // A relation that has shrunk reads as zeros, and replay truncates it.
-        let read_padded = |bytes: &mut [u8], offset| {
-            file.read_at(bytes, offset).inspect(|&length| bytes[length..].fill(0))
-        };
-        slots[piece.length..].fill(0);
-        let Some(relation) = task.source.relation else {
-            let length = read_padded(&mut slots[..piece.length], piece.offset)?;
+    /// Nothing if the whole file has vanished. Part of one reads as zeros, which replay removes.
+    fn read(
+        &self,
+        task: &mut Task,
+        order: &mut Order<'_>,
+        slots: &mut [u8],
+    ) -> Result<Option<Flaws>> {
+        let (mut flaws, mut has_vanished) = (Flaws::default(), false);
+        let is_whole_file = task.piece.offset == 0 && task.piece.is_last;
+        slots[task.piece.length..].fill(0);
+        for bytes in task.byte_runs() {
+            let read = order.read(&mut slots[bytes], Some(&self.copier.checker))?;
+            flaws.has_shrunk |= read.has_shrunk;
+            flaws.suspects.extend(read.suspects);
+            has_vanished |= read.length.is_none();
             // A configuration file that was rewritten shorter would not load with zeros after it.
-            if piece.offset == 0 && piece.is_last {
-                piece.length = length;
-                task.to_read = SlotSet::of(0..piece.slots());
+            if let Some(length) =
+                read.length.filter(|_| is_whole_file && task.file.info.relation.is_none())
+            {
+                task.piece.length = length;
+                task.to_read = SlotSet::of(0..task.piece.slots());
             }
-            return Ok(flaws);
-        };
-        for run in task.to_read.runs() {
-            let bytes = &mut slots[run.start * SLOT_BYTES..piece.length.min(run.end * SLOT_BYTES)];
-            let offset = piece.offset + (run.start * SLOT_BYTES) as u64;
-            let mut read = |bytes: &mut [u8], offset| {
-                read_padded(bytes, offset).map(|length| flaws.has_shrunk |= length < bytes.len())
-            };
-            read(bytes, offset)?;
-            flaws.suspects.extend(self.copier.checker.check(relation, offset, bytes, read)?);
         }
-        Ok(flaws)
+        Ok((!(has_vanished && is_whole_file)).then_some(flaws))
     }
 
     fn find_stored(
@@ -154,8 +149,8 @@ impl<'a> Worker<'a> {
         slots: &[u8],
         audit: &mut Audit,
     ) -> Result<Vec<Option<Extent>>> {
-        let Copier { draft, parent, leftovers, summaries, .. } = *self.copier;
-        let Task { source, piece, inheritance, to_read, .. } = task;
+        let Copier { draft, parent, leftovers, .. } = *self.copier;
+        let Task { file, piece, inheritance, to_read, .. } = task;
         let mut reused = vec![None; read.len()];
         let earlier = match (inheritance.slots & *to_read).is_empty() {
             true => Vec::new(),
@@ -165,11 +160,9 @@ impl<'a> Worker<'a> {
         for (position, (index, extent)) in inherited.enumerate() {
             if !to_read.contains(index) || earlier[position] == read[index] {
                 reused[index] = Some(extent);
-            } else if let Some(summaries) =
-                summaries.filter(|_| self.copier.audit && task.unnamed.contains(index))
-            {
+            } else if self.copier.audit && task.unnamed.contains(index) {
                 let page = &slots[index * SLOT_BYTES..][..SLOT_BYTES];
-                audit.judge(summaries, task, index, page, extent, self.frames())?;
+                audit.judge(self.copier, task, index, page, extent, self.frames())?;
             }
         }
         audit.unnamed_pages += task.unnamed.len() as u64;
@@ -177,12 +170,18 @@ impl<'a> Worker<'a> {
             return Ok(reused);
         }
         if let Some(parent) = parent.filter(|_| to_read.len() == read.len())
-            && parent.is_too_scattered(inheritance, &source.path, *piece)?
+            && parent.is_too_scattered(inheritance, &file.info.path, *piece)?
         {
             reused.fill(None);
         }
         if let Some(leftovers) = leftovers {
-            leftovers.find(self.frames(), &source.path, piece.first_slot(), read, &mut reused)?;
+            leftovers.find(
+                self.frames(),
+                &file.info.path,
+                piece.first_slot(),
+                read,
+                &mut reused,
+            )?;
         }
         Ok(reused)
     }

@@ -3,6 +3,7 @@
 //! Every tool is a black box. Markdown tables go to standard output, each run's result to
 //! standard error, and the raw figures to a JSON file in the work folder.
 
+mod basebackup;
 mod cache;
 mod cgroup;
 mod chart;
@@ -49,6 +50,9 @@ fn main() -> Result<()> {
             Part::Saturated => saturated::run(&lab)?,
             Part::WorkingSet => working_set::run(&mut lab)?,
         }
+    }
+    if matches!(suite, Suite::Basebackup | Suite::All) {
+        basebackup::run(&mut lab)?;
     }
     // Last, since they change the dataset.
     if matches!(suite, Suite::Combine | Suite::All) {

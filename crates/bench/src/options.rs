@@ -18,6 +18,8 @@ pub enum Suite {
     Incremental,
     /// Combining backups, beside pg_combinebackup
     Combine,
+    /// `basebackup` beside pg_basebackup, on the host and over an emulated network
+    Basebackup,
     /// All of these, with every part of impact
     All,
 }
@@ -100,7 +102,7 @@ impl Options {
             _ if !self.parts.is_empty() => self.parts.clone(),
             Suite::All => Part::value_variants().to_vec(),
             Suite::Impact => vec![Part::Latency],
-            Suite::Speed | Suite::Cache | Suite::Incremental | Suite::Combine => Vec::new(),
+            _ => Vec::new(),
         };
         if self.chart.is_some() && !parts.contains(&Part::Latency) {
             parts.push(Part::Latency);

@@ -21,6 +21,7 @@ pub enum Tool {
 pub enum Row {
     PgquietZstd,
     PgquietNone,
+    PgquietBasebackup,
     BasebackupServerZstd,
     BasebackupClientZstd,
     BasebackupTar,
@@ -45,7 +46,7 @@ impl Row {
 
     pub fn tool(self) -> Tool {
         match self {
-            Self::PgquietZstd | Self::PgquietNone => Tool::Pgquiet,
+            Self::PgquietZstd | Self::PgquietNone | Self::PgquietBasebackup => Tool::Pgquiet,
             Self::PgbackrestZstd | Self::PgbackrestNone => Tool::Pgbackrest,
             _ => Tool::Basebackup,
         }
@@ -60,6 +61,7 @@ impl Row {
         match self {
             Self::PgquietZstd => "pgquiet, zstd",
             Self::PgquietNone => "pgquiet, uncompressed",
+            Self::PgquietBasebackup => "pgquiet basebackup, plain",
             Self::BasebackupServerZstd => "pg_basebackup, server zstd",
             Self::BasebackupClientZstd => "pg_basebackup, client zstd",
             Self::BasebackupTar => "pg_basebackup, uncompressed tar",
@@ -74,6 +76,11 @@ impl Row {
     pub fn backup(self, lab: &Lab, pgquiet_args: &[&str]) -> Result<Command> {
         let mut command;
         match self.tool() {
+            Tool::Pgquiet if self == Self::PgquietBasebackup => {
+                command = lab.command(lab.program("pgquiet"));
+                command.args(["basebackup", "--checkpoint=fast", "--json", "-D"]).arg(lab.repo());
+                command.args(&lab.options.pgquiet_arg).args(pgquiet_args);
+            }
             Tool::Pgquiet => {
                 command = pgquiet(lab, "backup");
                 let compress = if self.compressed() { "zstd:1" } else { "none" };

@@ -6,17 +6,17 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use pgformat::config::{Files, Syntax, make_portable};
 
-use crate::{DataDirectory, Error, Locations, Result};
+use crate::{Directory, Error, Locations, Result};
 
 /// The folder, in a restored directory, that holds the originals under their full paths.
 pub const SOURCE_CONFIGURATION: &str = "pgquiet_source_configuration";
+const UNKNOWN_DIRECTORY: &str = "/PGDATA";
 
 #[derive(Default)]
 pub struct Configuration {
@@ -28,20 +28,19 @@ pub struct Configuration {
 /// Reads the server's paths, where the data directory may be mounted elsewhere for us.
 struct ServerFiles<'a> {
     server_directory: &'a Path,
-    local_directory: &'a Path,
+    directory: &'a dyn Directory,
     read: BTreeMap<PathBuf, Vec<u8>>,
 }
 
 impl ServerFiles<'_> {
-    fn local(&self, path: &Path) -> PathBuf {
-        path.strip_prefix(self.server_directory)
-            .map_or_else(|_| path.to_owned(), |inside| self.local_directory.join(inside))
+    fn relative<'p>(&self, path: &'p Path) -> &'p Path {
+        path.strip_prefix(self.server_directory).unwrap_or(path)
     }
 }
 
 impl Files for ServerFiles<'_> {
     fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
-        let bytes = fs::read(self.local(path))?;
+        let bytes = self.directory.read(self.relative(path))?;
         let below_root: PathBuf =
             path.components().filter(|part| matches!(part, Component::Normal(_))).collect();
         self.read.insert(Path::new(SOURCE_CONFIGURATION).join(below_root), bytes.clone());
@@ -49,17 +48,22 @@ impl Files for ServerFiles<'_> {
     }
 
     fn list(&mut self, directory: &Path) -> io::Result<Vec<PathBuf>> {
-        let entries = fs::read_dir(self.local(directory))?.collect::<io::Result<Vec<_>>>()?;
-        Ok(entries
-            .iter()
-            .filter(|entry| !entry.path().is_dir())
-            .map(|entry| entry.file_name().into())
-            .collect())
+        let entries = self.directory.list(self.relative(directory))?.into_iter();
+        let files = entries.filter(|(_, status)| !status.is_some_and(|it| it.is_directory));
+        Ok(files.map(|(name, _)| name.into()).collect())
     }
 }
 
 impl Configuration {
-    pub fn gather(locations: &Locations, directory: &DataDirectory) -> Result<Self> {
+    /// Without `locations`, the files are looked for in the data directory.
+    pub fn gather(locations: Option<&Locations>, directory: &dyn Directory) -> Result<Self> {
+        let usual = |name| Path::new(UNKNOWN_DIRECTORY).join(name);
+        let locations = locations.cloned().unwrap_or_else(|| Locations {
+            data_directory: UNKNOWN_DIRECTORY.into(),
+            config_file: usual("postgresql.conf"),
+            hba_file: usual("pg_hba.conf"),
+            ident_file: usual("pg_ident.conf"),
+        });
         let server_directory = &locations.data_directory;
         let automatic = server_directory.join("postgresql.auto.conf");
         let mut configuration = Configuration::default();
@@ -69,23 +73,26 @@ impl Configuration {
             (&locations.hba_file, "pg_hba.conf", Syntax::Authentication, true),
             (&locations.ident_file, "pg_ident.conf", Syntax::Authentication, false),
         ] {
-            let mut files = ServerFiles {
-                server_directory,
-                local_directory: &directory.path,
-                read: BTreeMap::new(),
-            };
-            let local = files.local(source);
-            match fs::File::open(&local) {
-                // The data matters more than a file that can be written again.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    let warning = format!(
-                        "{source:?} does not exist here, so a restored server will need a {name}"
-                    );
-                    configuration.warnings.extend(server_needs_it.then_some(warning));
-                    continue;
+            let mut files = ServerFiles { server_directory, directory, read: BTreeMap::new() };
+            let absence = match directory.read(files.relative(source)) {
+                Ok(_) => None,
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                    Some(format!("{source:?} cannot be read: {error}"))
                 }
-                opened => opened.map_err(Error::file("read", &local))?,
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    return Err(Error::file("read", source)(error));
+                }
+                Err(_) if source.starts_with(UNKNOWN_DIRECTORY) => Some(
+                    "it is not in the data directory, and the role needs pg_read_all_settings to find it".into(),
+                ),
+                Err(_) => Some(format!("{source:?} does not exist here")),
             };
+            // The data matters more than a file that can be written again.
+            if let Some(reason) = absence {
+                let warning = format!("a restored server will need a {name}: {reason}");
+                configuration.warnings.extend(server_needs_it.then_some(warning));
+                continue;
+            }
             let portable = make_portable(&mut files, source, syntax, server_directory)?;
             configuration.warnings.extend(portable.warnings);
             if !(portable.self_contained && *source == server_directory.join(name)) {

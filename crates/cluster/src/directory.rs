@@ -1,9 +1,10 @@
-//! The server's data directory, as this process can read it.
+//! The server's data directory, and the way to it from its own host.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,6 +12,39 @@ use pgformat::Major;
 use pgformat::control::{self, ControlFile};
 
 use crate::{Error, Result, Session};
+
+/// Of what a name leads to, after any link.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Status {
+    pub is_directory: bool,
+    pub size: u64,
+    pub modified_unix_seconds: i64,
+}
+
+/// The server's small files. A path is absolute, or relative to the data directory.
+pub trait Directory: Sync {
+    /// All of one version of the file, even if the server replaces it meanwhile. An error of the
+    /// kind `Unsupported` means that this source cannot reach it.
+    fn read(&self, path: &Path) -> io::Result<Vec<u8>>;
+
+    /// A name that leads nowhere has no status.
+    fn list(&self, path: &Path) -> io::Result<Vec<(OsString, Option<Status>)>>;
+
+    /// The file's bytes and their meaning. A read that overlaps the server's write is repeated.
+    fn control_file(&self, major: Major) -> Result<(Vec<u8>, ControlFile)> {
+        let path = Path::new(control::PATH);
+        let mut tries_left = 50;
+        loop {
+            let bytes = self.read(path).map_err(Error::file("read", path))?;
+            match ControlFile::parse(&bytes, major) {
+                Ok(parsed) => return Ok((bytes, parsed)),
+                Err(error) if tries_left == 0 => return Err(error.into()),
+                Err(_) => tries_left -= 1,
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}
 
 pub struct DataDirectory {
     pub path: PathBuf,
@@ -23,8 +57,7 @@ impl DataDirectory {
     /// random name, just appeared.
     pub fn of_session(session: &Session, path: &Path) -> Result<Self> {
         let metadata = fs::metadata(path).map_err(Error::file("read the data directory", path))?;
-        let slot = path.join("pg_replslot").join(session.slot());
-        match fs::metadata(&slot) {
+        match fs::metadata(path.join(session.slot_folder())) {
             Ok(_) => Ok(DataDirectory { path: path.to_owned(), metadata }),
             Err(error)
                 if matches!(
@@ -42,18 +75,30 @@ impl DataDirectory {
         self.path.join(OsStr::from_bytes(relative))
     }
 
-    /// The file's bytes and their meaning. A read that overlaps the server's write is repeated.
-    pub fn control_file(&self, major: Major) -> Result<(Vec<u8>, ControlFile)> {
-        let path = self.path.join(control::PATH);
-        let mut tries_left = 50;
-        loop {
-            let bytes = fs::read(&path).map_err(Error::file("read", &path))?;
-            match ControlFile::parse(&bytes, major) {
-                Ok(parsed) => return Ok((bytes, parsed)),
-                Err(error) if tries_left == 0 => return Err(error.into()),
-                Err(_) => tries_left -= 1,
-            }
-            std::thread::sleep(Duration::from_millis(20));
-        }
+    /// Whether `folder`, which need not exist yet, is in here.
+    pub fn contains(&self, folder: &Path) -> bool {
+        let real = std::path::absolute(folder).ok().and_then(|folder| {
+            folder.ancestors().find_map(|existing| existing.canonicalize().ok())
+        });
+        real.zip(self.path.canonicalize().ok())
+            .is_some_and(|(folder, directory)| folder.starts_with(directory))
+    }
+}
+
+impl Directory for DataDirectory {
+    fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
+        fs::read(self.path.join(path))
+    }
+
+    fn list(&self, path: &Path) -> io::Result<Vec<(OsString, Option<Status>)>> {
+        let describe = |entry: fs::DirEntry| {
+            let status = fs::metadata(entry.path()).ok().map(|metadata| Status {
+                is_directory: metadata.is_dir(),
+                size: metadata.len(),
+                modified_unix_seconds: metadata.mtime(),
+            });
+            (entry.file_name(), status)
+        };
+        fs::read_dir(self.path.join(path))?.map(|entry| entry.map(describe)).collect()
     }
 }

@@ -17,7 +17,7 @@ pub enum Error {
     )]
     Server { action: &'static str, cause: pgclient::Error },
     #[error(
-        "the role {role} lacks privileges that a backup needs\nhint: as a superuser, in the database {database}, run:\n{grants}"
+        "the role {role} lacks privileges\nhint: as a superuser, in the database {database}, run:\n{grants}"
     )]
     Privileges { role: String, database: String, grants: String },
     /// The server is fine, but not in a state that can be backed up.
@@ -29,6 +29,18 @@ pub enum Error {
     OtherDirectory(PathBuf),
     #[error("cannot {action} {path:?}: {cause}\nhint: {}", file_hint(cause))]
     File { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error(
+        "the server sent the unsafe name {0:?}, so no backup was stored\nhint: make sure that this is the right server, with sslmode=verify-full"
+    )]
+    UnsafeName(PathBuf),
+    #[error(
+        "the server's WAL is damaged, so no backup was stored: {0}\nhint: check the disk that holds pg_wal, then run the backup again"
+    )]
+    DamagedWal(String),
+    #[error(
+        "the server stopped or was promoted during the backup, so no backup was stored\nhint: run the backup again"
+    )]
+    ServerChanged,
     #[error(transparent)]
     Format(#[from] pgformat::Error),
     #[error(transparent)]
@@ -50,14 +62,27 @@ fn file_hint(cause: &io::Error) -> &'static str {
 }
 
 impl Error {
+    /// One of our own errors that travelled as an I/O error comes out as itself.
     pub fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
-        move |cause| Error::File { action, path: path.to_owned(), cause }
+        move |cause| match cause.downcast() {
+            Ok(ours) => ours,
+            Err(cause) => Error::File { action, path: path.to_owned(), cause },
+        }
+    }
+
+    pub(crate) fn dangling(link: &Path) -> Error {
+        Error::Unfit {
+            problem: format!("the link {link:?} leads nowhere"),
+            hint: "mount what it points to, or remove the link if nothing needs it",
+        }
     }
 
     pub fn server(action: &'static str) -> impl Fn(pgclient::Error) -> Error {
         move |cause| match cause {
             pgclient::Error::Interrupted => quietio::Interrupted.into(),
-            pgclient::Error::Connect(message) => Error::Connect(message),
+            pgclient::Error::Connect(message) | pgclient::Error::NeedsPassword(message) => {
+                Error::Connect(message)
+            }
             cause => Error::Server { action, cause },
         }
     }

@@ -3,10 +3,13 @@
 //! A file that vanishes is left out, since replay removes it too. Any other error fails the backup.
 //! Symbolic links are followed, so that nothing the server uses is silently missing.
 
+mod remote;
+
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::io;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -18,6 +21,10 @@ use quietio::Interrupt;
 use crate::{Error, Result};
 
 const TABLESPACE_LINKS: &str = "pg_tblspc";
+/// A link to nowhere may be a volume that is not mounted, but DROP TABLESPACE also leaves one for
+/// a moment.
+const DANGLING_TRIES: u32 = 20;
+const DANGLING_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Item {
@@ -26,6 +33,7 @@ pub struct Item {
     pub mode: u32,
     /// A directory has none.
     pub size: Option<u64>,
+    pub modified_unix_seconds: i64,
 }
 
 #[derive(Debug, Default)]
@@ -36,6 +44,40 @@ pub struct Inventory {
     pub tablespaces: Vec<(u32, PathBuf)>,
     pub has_tablespace_in_place: bool,
     pub warnings: Vec<String>,
+}
+
+enum Choice {
+    EmptyDirectory,
+    Tablespace(u32),
+    Entry,
+}
+
+/// Of the names in the folder `path`, those that a backup takes: in order, each with its path.
+fn choose(path: &[u8], mut names: Vec<OsString>) -> Vec<(OsString, Vec<u8>, Choice)> {
+    names.sort();
+    let child = |name: &OsString| match path {
+        [] => name.as_bytes().to_vec(),
+        _ => [path, b"/", name.as_bytes()].concat(),
+    };
+    let unlogged: HashSet<_> = (names.iter().filter_map(|name| RelationFile::parse(&child(name))))
+        .filter(|file| file.fork == Fork::Init)
+        .map(|file| file.relation)
+        .collect();
+    let decide = |name: OsString| {
+        let child = child(&name);
+        // Recovery resets an unlogged relation from its init fork.
+        let is_reset = RelationFile::parse(&child)
+            .is_some_and(|file| file.fork != Fork::Init && unlogged.contains(&file.relation));
+        let oid = name.to_str().filter(|_| path == TABLESPACE_LINKS.as_bytes());
+        let choice = match (treatment(&child), oid.and_then(|oid| oid.parse().ok())) {
+            (Treatment::EmptyDirectory, _) => Choice::EmptyDirectory,
+            (Treatment::Copy, Some(oid)) => Choice::Tablespace(oid),
+            (Treatment::Copy, None) if !is_reset => Choice::Entry,
+            _ => return None,
+        };
+        Some((name, child, choice))
+    };
+    names.into_iter().filter_map(decide).collect()
 }
 
 type Inode = (u64, u64);
@@ -65,8 +107,8 @@ struct Walk<'a> {
 }
 
 impl Inventory {
-    /// `version_directory` is this cluster's folder in each tablespace. The folder `avoid`, the
-    /// repository, is left out if a link leads to it.
+    /// `version_directory` is this cluster's folder in each tablespace. The folder `avoid`, which
+    /// takes the backup, is left out if a link leads to it.
     pub fn take(
         root: &Path,
         version_directory: &str,
@@ -104,42 +146,21 @@ impl Walk<'_> {
         }
         let names = fs::read_dir(location)
             .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-        let mut names: Vec<_> = unless_vanished(names, "list", location)?.unwrap_or_default();
-        names.sort();
-        let child_path = |name: &std::ffi::OsString| {
-            let name = name.clone().into_vec();
-            if path.is_empty() { name } else { [path, b"/", &name].concat() }
-        };
-        let unlogged: HashSet<_> =
-            (names.iter().filter_map(|name| RelationFile::parse(&child_path(name))))
-                .filter(|file| file.fork == Fork::Init)
-                .map(|file| file.relation)
-                .collect();
-
+        let names = unless_vanished(names, "list", location)?.unwrap_or_default();
         self.ancestors.push(inode(metadata));
-        for name in &names {
+        for (name, child, choice) in choose(path, names) {
             self.interrupt.check()?;
-            let child = child_path(name);
-            // Recovery resets an unlogged relation from its init fork.
-            let is_reset = RelationFile::parse(&child)
-                .is_some_and(|file| file.fork != Fork::Init && unlogged.contains(&file.relation));
-            let tablespace = name
-                .to_str()
-                .filter(|_| path == TABLESPACE_LINKS.as_bytes())
-                .and_then(|name| name.parse().ok());
             let location = location.join(name);
-            match (treatment(&child), tablespace) {
-                (Treatment::Skip, _) => {}
-                (Treatment::EmptyDirectory, _) => self.add(child, metadata.mode(), None),
-                (Treatment::Copy, Some(oid)) if location.is_symlink() => {
+            match choice {
+                Choice::EmptyDirectory => self.add(child, metadata.mode(), None),
+                Choice::Tablespace(oid) if location.is_symlink() => {
                     self.tablespace(oid, &location, child)?
                 }
-                (Treatment::Copy, Some(_)) => {
+                Choice::Tablespace(_) => {
                     self.inventory.has_tablespace_in_place |= location.is_dir();
                     self.entry(&location, child)?
                 }
-                (Treatment::Copy, _) if is_reset => {}
-                (Treatment::Copy, _) => self.entry(&location, child)?,
+                Choice::Entry => self.entry(&location, child)?,
             }
         }
         self.ancestors.pop();
@@ -160,7 +181,7 @@ impl Walk<'_> {
                 (target.mode() & if target.is_dir() { 0o777 } else { 0o700 }, target);
         }
         if metadata.is_file() {
-            self.add(path, mode, Some(metadata.len()));
+            self.add(path, mode, Some(&metadata));
         } else if metadata.is_dir() {
             if !self.copied_elsewhere.contains(&inode(&metadata)) {
                 self.add(path.clone(), mode, None);
@@ -193,23 +214,24 @@ impl Walk<'_> {
         self.directory(&ours, &inner, &metadata)
     }
 
-    /// Nothing if the link itself goes away. A link to nowhere may be a volume that is not mounted,
-    /// but DROP TABLESPACE also leaves one for a moment.
+    /// Nothing if the link itself goes away.
     fn behind_link(&self, link: &Path, target: &Path) -> Result<Option<Metadata>> {
-        for _ in 0..20 {
+        for _ in 0..DANGLING_TRIES {
             let found = unless_vanished(fs::metadata(target), "follow", target)?;
             if found.is_some() || !link.is_symlink() {
                 return Ok(found);
             }
-            self.interrupt.sleep(Duration::from_millis(50))?;
+            self.interrupt.sleep(DANGLING_PAUSE)?;
         }
-        Err(Error::Unfit {
-            problem: format!("the link {link:?} leads nowhere: {target:?} does not exist"),
-            hint: "mount what it points to, or remove the link if nothing needs it",
-        })
+        Err(Error::dangling(link))
     }
 
-    fn add(&mut self, path: Vec<u8>, mode: u32, size: Option<u64>) {
-        self.inventory.items.push(Item { path, mode: mode & 0o777, size });
+    fn add(&mut self, path: Vec<u8>, mode: u32, file: Option<&Metadata>) {
+        self.inventory.items.push(Item {
+            path,
+            mode: mode & 0o777,
+            size: file.map(Metadata::len),
+            modified_unix_seconds: file.map_or(0, Metadata::mtime),
+        });
     }
 }

@@ -12,9 +12,9 @@ use pgformat::relation::RelationId;
 use pgformat::{Lsn, Major};
 use quietio::Interrupt;
 
+use crate::Result;
 use crate::error::attempt;
 use crate::session::timestamp;
-use crate::{Error, Result};
 
 /// A session may wait long for a checkpoint, and then sit idle for hours.
 const PREPARE_SESSION: &str = "
@@ -32,6 +32,7 @@ pub struct Server {
 }
 
 /// Paths as the server sees them.
+#[derive(Clone)]
 pub struct Locations {
     pub data_directory: PathBuf,
     pub config_file: PathBuf,
@@ -64,6 +65,15 @@ pub(crate) fn connect(
 }
 
 impl Server {
+    /// Recovery refuses to run with these lower than the WAL was written with.
+    pub const RECOVERY_SETTINGS: [&str; 5] = [
+        "max_connections",
+        "max_worker_processes",
+        "max_wal_senders",
+        "max_prepared_transactions",
+        "max_locks_per_transaction",
+    ];
+
     pub fn connect(target: &Target, interrupt: &Interrupt) -> Result<Self> {
         let mut connection = attempt("connect", || connect(target, "SQL_ASCII", interrupt))?;
         let major = Major::from_server_version_num(connection.server_version_num())?;
@@ -83,56 +93,12 @@ impl Server {
         self.connection.server_version_num()
     }
 
-    /// The signatures of the functions that start and stop a backup.
-    fn backup_functions(&self) -> [&'static str; 2] {
-        if self.major.0 >= 15 {
-            ["pg_backup_start(text, boolean)", "pg_backup_stop(boolean)"]
-        } else {
-            ["pg_start_backup(text, boolean, boolean)", "pg_stop_backup(boolean, boolean)"]
-        }
+    pub fn target(&self) -> &Target {
+        &self.target
     }
 
-    /// Finds every missing privilege at once, so that one round of grants is enough.
-    pub fn check_fit_for_backup(&mut self) -> Result<()> {
-        let functions = self.backup_functions();
-        let row = attempt("check the role's privileges", || {
-            let sql = "SELECT current_setting('wal_level') = 'minimal', quote_ident(current_user), quote_ident(current_database()),
-                    rolsuper OR rolreplication, pg_has_role('pg_read_all_settings', 'USAGE'),
-                    has_function_privilege($1, 'EXECUTE'), has_function_privilege($2, 'EXECUTE')
-                FROM pg_roles WHERE rolname = current_user";
-            let row = self.connection.query(sql, &functions)?.only()?;
-            Ok((
-                row.flag(0)?,
-                row.text(1)?,
-                row.text(2)?,
-                [row.flag(3)?, row.flag(4)?, row.flag(5)?, row.flag(6)?],
-            ))
-        });
-        let (minimal, role, database, held) = row?;
-        if minimal {
-            return Err(Error::Unfit {
-                problem: "wal_level is minimal, which leaves out WAL that an online backup needs"
-                    .into(),
-                hint: "set wal_level = replica and max_wal_senders above 0, and restart the server",
-            });
-        }
-        let grants = [
-            format!("  ALTER ROLE {role} REPLICATION;"),
-            format!("  GRANT pg_read_all_settings TO {role};"),
-            format!("  GRANT EXECUTE ON FUNCTION {} TO {role};", functions[0]),
-            format!("  GRANT EXECUTE ON FUNCTION {} TO {role};", functions[1]),
-        ];
-        let missing: Vec<_> = grants
-            .into_iter()
-            .zip(held)
-            .filter(|(_, held)| !held)
-            .map(|(grant, _)| grant)
-            .collect();
-        if missing.is_empty() {
-            Ok(())
-        } else {
-            Err(Error::Privileges { role, database, grants: missing.join("\n") })
-        }
+    pub fn connection_settings(&self) -> Vec<(String, Vec<u8>)> {
+        self.connection.settings()
     }
 
     pub fn locations(&mut self) -> Result<Locations> {
@@ -151,14 +117,13 @@ impl Server {
         })
     }
 
-    /// Recovery refuses to run with these lower than the WAL was written with, so the values in
-    /// force are needed wherever the configuration files say otherwise.
+    /// Those of [`Self::RECOVERY_SETTINGS`] for which the configuration files say otherwise.
     pub fn settings_missing_from_files(&mut self) -> Result<BTreeMap<String, String>> {
-        let sql = "SELECT name, setting FROM pg_settings WHERE (source = 'command line' OR pending_restart) AND name IN (
-            'max_connections', 'max_worker_processes', 'max_wal_senders', 'max_prepared_transactions', 'max_locks_per_transaction')";
+        let sql = "SELECT name, setting FROM pg_settings
+            WHERE (source = 'command line' OR pending_restart) AND name = ANY (string_to_array($1, ' '))";
         attempt("read the server's settings", || {
             self.connection
-                .query(sql, &[])?
+                .query(sql, &[&Self::RECOVERY_SETTINGS.join(" ")])?
                 .into_iter()
                 .map(|row| Ok((row.text(0)?, row.text(1)?)))
                 .collect()

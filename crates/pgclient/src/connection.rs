@@ -1,55 +1,84 @@
-//! One libpq connection. All calls into C are in this file.
+//! One libpq connection.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use pq_sys as pq;
 use pq_sys::ExecStatusType as Status;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::{Error, Result, Row, Rows};
+use crate::target::take_settings;
+use crate::{Answer, Error, Result, Rows, Target};
 
 const STOP_POLL: Duration = Duration::from_millis(50);
 
-/// Where to connect, as libpq keywords. Later ones override earlier ones, and the first `dbname`
-/// may be a connection string or URI. It may hold a password, so it has no `Debug`.
-#[derive(Clone, Default)]
-pub struct Target(Vec<(&'static CStr, Vec<u8>)>);
+const MOST_KEPT_WARNINGS: usize = 100;
+/// A dead peer must not leave us waiting for hours. The user's own settings come later and win.
+const DEFAULTS: [(&CStr, &str); 4] = [
+    (c"fallback_application_name", "pgquiet"),
+    (c"keepalives_idle", "30"),
+    (c"keepalives_interval", "10"),
+    (c"keepalives_count", "6"),
+];
 
-impl Target {
-    pub fn with(mut self, keyword: &'static CStr, value: impl Into<Vec<u8>>) -> Self {
-        self.0.push((keyword, value.into()));
-        self
-    }
-
-    /// The same server with a database name that is taken literally.
-    pub fn with_database(self, name: &[u8]) -> Self {
-        // libpq expands only the first `dbname`, so there must be one before ours.
-        self.with(c"dbname", "postgres").with(c"dbname", name)
-    }
-}
+type Warnings = Mutex<Vec<String>>;
 
 pub struct Connection {
     raw: NonNull<pq::PGconn>,
     stop: Arc<AtomicBool>,
+    /// libpq holds a pointer to it.
+    warnings: Arc<Warnings>,
 }
 
 // SAFETY: libpq lets a connection move between threads if only one uses it at a time.
 unsafe impl Send for Connection {}
 
 pub(crate) enum CopyData {
-    Bytes(Vec<u8>),
+    Bytes(CopyBytes),
     NotYet,
     Ended,
 }
 
+/// One message of a COPY, in libpq's own allocation.
+pub struct CopyBytes {
+    data: NonNull<u8>,
+    unread: std::ops::Range<usize>,
+}
+
+// SAFETY: it owns its allocation, as a `Vec` does.
+unsafe impl Send for CopyBytes {}
+
+impl CopyBytes {
+    pub fn skip(&mut self, bytes: usize) {
+        self.unread.start += bytes.min(self.unread.len());
+    }
+}
+
+impl Deref for CopyBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: libpq filled the allocation up to the end of `unread`.
+        let whole = unsafe { std::slice::from_raw_parts(self.data.as_ptr(), self.unread.end) };
+        &whole[self.unread.start..]
+    }
+}
+
+impl Drop for CopyBytes {
+    fn drop(&mut self) {
+        // SAFETY: libpq gave us the allocation, and it is not used again.
+        unsafe { pq::PQfreemem(self.data.as_ptr().cast()) }
+    }
+}
+
 /// # Safety
 /// `text` is null or a live C string.
-unsafe fn owned_text(text: *const c_char) -> String {
+pub(crate) unsafe fn owned_text(text: *const c_char) -> String {
     if text.is_null() {
         return String::new();
     }
@@ -57,13 +86,25 @@ unsafe fn owned_text(text: *const c_char) -> String {
     unsafe { CStr::from_ptr(text) }.to_string_lossy().trim_end().to_owned()
 }
 
-fn c_string(bytes: impl Into<Vec<u8>>) -> Result<CString> {
+pub(crate) fn c_string(bytes: impl Into<Vec<u8>>) -> Result<CString> {
     CString::new(bytes)
         .map_err(|_| Error::Connect("a value for the server contains a NUL byte".into()))
 }
 
-/// libpq's default would print notices to standard error.
-unsafe extern "C" fn ignore_notice(_: *mut c_void, _: *const c_char) {}
+/// libpq's default would print to standard error.
+unsafe extern "C" fn keep_warning(warnings: *mut c_void, notice: *const pq::PGresult) {
+    // SAFETY: `warnings` is the connection's own, and the notice is live during this call.
+    let (warnings, [severity, message]) = unsafe {
+        let field = |code: u8| owned_text(pq::PQresultErrorField(notice, code.into()));
+        (&*warnings.cast::<Warnings>(), [b'V', b'M'].map(field))
+    };
+    if let Ok(mut warnings) = warnings.lock()
+        && severity == "WARNING"
+        && warnings.len() < MOST_KEPT_WARNINGS
+    {
+        warnings.push(message);
+    }
+}
 
 impl Connection {
     /// libpq's connect cannot be interrupted, so it runs on a thread that can be left behind.
@@ -81,13 +122,9 @@ impl Connection {
     }
 
     fn open_blocking(target: &Target, stop: Arc<AtomicBool>) -> Result<Self> {
-        // A dead peer must not leave us waiting for hours. The user's own settings come later and win.
-        let defaults = Target::default()
-            .with(c"fallback_application_name", "pgquiet")
-            .with(c"keepalives_idle", "30")
-            .with(c"keepalives_interval", "10")
-            .with(c"keepalives_count", "6");
-        let settings = || defaults.0.iter().chain(&target.0);
+        target.check()?;
+        let defaults = DEFAULTS.map(|(keyword, value)| (keyword, Vec::from(value)));
+        let settings = || defaults.iter().chain(&target.0);
         let values =
             settings().map(|(_, value)| c_string(value.clone())).collect::<Result<Vec<_>>>()?;
         let keywords: Vec<_> =
@@ -97,38 +134,72 @@ impl Connection {
         // SAFETY: both arrays end in null, and their strings outlive the call.
         let raw = unsafe { pq::PQconnectdbParams(keywords.as_ptr(), pointers.as_ptr(), 1) };
         let raw = NonNull::new(raw).ok_or_else(|| Error::Connect("out of memory".into()))?;
-        let connection = Connection { raw, stop };
+        let connection = Connection { raw, stop, warnings: Arc::default() };
         // SAFETY: here and below, `raw` is a live connection until `drop`.
         unsafe {
             if pq::PQstatus(raw.as_ptr()) != pq::ConnStatusType::CONNECTION_OK {
-                return Err(Error::Connect(connection.last_error()));
+                return Err(match pq::PQconnectionNeedsPassword(raw.as_ptr()) {
+                    1 => Error::NeedsPassword(connection.last_error()),
+                    _ => Error::Connect(connection.last_error()),
+                });
             }
-            pq::PQsetNoticeProcessor(raw.as_ptr(), Some(ignore_notice), ptr::null_mut());
+            let warnings = Arc::as_ptr(&connection.warnings).cast_mut().cast();
+            pq::PQsetNoticeReceiver(raw.as_ptr(), Some(keep_warning), warnings);
         }
         Ok(connection)
     }
 
-    /// `target` narrowed to the one host that this connection reached.
+    pub(crate) fn raw(&self) -> *mut pq::PGconn {
+        self.raw.as_ptr()
+    }
+
+    /// `target` narrowed to the one host that this connection reached, and the password that it
+    /// took: the password file may have it under this database only.
     pub fn pinned(&self, target: &Target) -> Target {
-        let raw = self.raw.as_ptr();
+        let raw = self.raw();
         // SAFETY: the connection is live, and owns the strings.
-        let [host, address, port] = unsafe {
-            [pq::PQhost(raw), pq::PQhostaddr(raw), pq::PQport(raw)].map(|text| owned_text(text))
+        let [host, address, port, password] = unsafe {
+            [pq::PQhost(raw), pq::PQhostaddr(raw), pq::PQport(raw), pq::PQpass(raw)]
+                .map(|text| if text.is_null() { &[][..] } else { CStr::from_ptr(text).to_bytes() })
         };
-        target.clone().with(c"host", host).with(c"hostaddr", address).with(c"port", port)
+        let target = target.clone().with(c"host", host).with(c"hostaddr", address);
+        target.with(c"port", port).with(c"password", password).with(c"target_session_attrs", "any")
+    }
+
+    /// What another client needs to make this connection, from whichever source each part came.
+    /// A password from the password file is not among them.
+    pub fn settings(&self) -> Vec<(String, Vec<u8>)> {
+        // SAFETY: the connection is live, and the array is ours.
+        let mut settings = unsafe { take_settings(pq::PQconninfo(self.raw())) }.unwrap_or_default();
+        settings.retain(|(keyword, value)| {
+            !DEFAULTS.iter().any(|(our_keyword, our_value)| {
+                our_keyword.to_bytes() == keyword.as_bytes() && our_value.as_bytes() == value
+            })
+        });
+        settings
+    }
+
+    /// What the server has warned of since the last call.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock().expect("no holder panics"))
     }
 
     pub fn server_version_num(&self) -> u32 {
         // SAFETY: the connection is live.
-        unsafe { pq::PQserverVersion(self.raw.as_ptr()) as u32 }
+        unsafe { pq::PQserverVersion(self.raw()) as u32 }
     }
 
     /// Runs one statement. Parameters travel apart from it, so they stay text.
     pub fn query(&mut self, sql: &str, parameters: &[&str]) -> Result<Rows> {
+        self.send(sql, parameters)?;
+        self.finish_command()
+    }
+
+    pub(crate) fn send(&mut self, sql: &str, parameters: &[&str]) -> Result<()> {
         let sql = c_string(sql)?;
         let values = parameters.iter().map(|&value| c_string(value)).collect::<Result<Vec<_>>>()?;
         let pointers: Vec<_> = values.iter().map(|value| value.as_ptr()).collect();
-        let (raw, count) = (self.raw.as_ptr(), pointers.len() as c_int);
+        let (raw, count) = (self.raw(), pointers.len() as c_int);
         // SAFETY: the connection is live, and the strings outlive the call.
         let sent = unsafe {
             if parameters.is_empty() {
@@ -147,28 +218,28 @@ impl Connection {
                 )
             }
         };
-        if sent == 0 {
-            return Err(self.lost());
+        if sent == 1 { Ok(()) } else { Err(self.lost()) }
+    }
+
+    /// Nothing once the command under way has given all of its answers.
+    pub(crate) fn next_answer(&mut self) -> Result<Option<Answer>> {
+        // SAFETY: the connection is live.
+        while unsafe { pq::PQisBusy(self.raw()) } == 1 {
+            self.receive(STOP_POLL)?;
         }
-        self.finish_command()
+        // SAFETY: the connection is live.
+        Ok(NonNull::new(unsafe { pq::PQgetResult(self.raw()) }).map(Answer))
     }
 
     /// Collects the answer to the command under way: its last rows, or its first error.
     pub(crate) fn finish_command(&mut self) -> Result<Rows> {
         let mut outcome = Ok(Rows::default());
         loop {
-            // SAFETY: the connection is live.
-            while unsafe { pq::PQisBusy(self.raw.as_ptr()) } == 1 {
-                if let Err(error) = self.receive(STOP_POLL) {
-                    // A server's last words say more than the closed socket does.
-                    return outcome.and(Err(error));
-                }
-            }
-            // SAFETY: the connection is live.
-            let Some(answer) =
-                NonNull::new(unsafe { pq::PQgetResult(self.raw.as_ptr()) }).map(Answer)
-            else {
-                return outcome;
+            let answer = match self.next_answer() {
+                Ok(Some(answer)) => answer,
+                Ok(None) => return outcome,
+                // A server's last words say more than the closed socket does.
+                Err(error) => return outcome.and(Err(error)),
             };
             match answer.status() {
                 Status::PGRES_COPY_BOTH | Status::PGRES_COPY_IN | Status::PGRES_COPY_OUT => {
@@ -187,7 +258,7 @@ impl Connection {
             return Err(Error::Interrupted);
         }
         // SAFETY: the connection is live.
-        let socket = unsafe { pq::PQsocket(self.raw.as_ptr()) };
+        let socket = unsafe { pq::PQsocket(self.raw()) };
         if socket < 0 {
             return Err(self.lost());
         }
@@ -197,11 +268,7 @@ impl Connection {
         // A signal or a time-out only means that there may be nothing to take.
         let _ = rustix::event::poll(&mut [PollFd::new(&socket, PollFlags::IN)], Some(&timeout));
         // SAFETY: the connection is live.
-        if unsafe { pq::PQconsumeInput(self.raw.as_ptr()) } == 1 {
-            Ok(())
-        } else {
-            Err(self.lost())
-        }
+        if unsafe { pq::PQconsumeInput(self.raw()) } == 1 { Ok(()) } else { Err(self.lost()) }
     }
 
     pub(crate) fn copy_data(&mut self) -> Result<CopyData> {
@@ -209,22 +276,20 @@ impl Connection {
         // SAFETY: the connection is live. A positive length comes with a buffer of that length,
         // which is ours to free.
         unsafe {
-            match pq::PQgetCopyData(self.raw.as_ptr(), &mut data, 1) {
+            match pq::PQgetCopyData(self.raw(), &mut data, 1) {
                 0 => Ok(CopyData::NotYet),
                 -1 => Ok(CopyData::Ended),
                 ..-1 => Err(self.lost()),
-                length => {
-                    let bytes =
-                        std::slice::from_raw_parts(data.cast::<u8>(), length as usize).to_vec();
-                    pq::PQfreemem(data.cast());
-                    Ok(CopyData::Bytes(bytes))
-                }
+                length => Ok(CopyData::Bytes(CopyBytes {
+                    data: NonNull::new(data.cast()).expect("a length comes with a buffer"),
+                    unread: 0..length as usize,
+                })),
             }
         }
     }
 
     pub(crate) fn send_copy_data(&mut self, bytes: &[u8]) -> Result<()> {
-        let raw = self.raw.as_ptr();
+        let raw = self.raw();
         // SAFETY: the connection is live, and libpq copies the bytes.
         let sent = unsafe {
             pq::PQputCopyData(raw, bytes.as_ptr().cast(), bytes.len() as c_int) == 1
@@ -233,77 +298,43 @@ impl Connection {
         if sent { Ok(()) } else { Err(self.lost()) }
     }
 
-    fn last_error(&self) -> String {
-        // SAFETY: the connection is live, and owns the string.
-        unsafe { owned_text(pq::PQerrorMessage(self.raw.as_ptr())) }
+    pub(crate) fn send_copy_end(&mut self) -> Result<()> {
+        // SAFETY: the connection is live.
+        let sent = unsafe {
+            pq::PQputCopyEnd(self.raw(), ptr::null()) == 1 && pq::PQflush(self.raw()) == 0
+        };
+        if sent { Ok(()) } else { Err(self.lost()) }
     }
 
-    fn lost(&self) -> Error {
+    pub(crate) fn end_copy(&mut self) -> Result<Rows> {
+        self.send_copy_end()?;
+        self.finish_command()
+    }
+
+    fn last_error(&self) -> String {
+        // SAFETY: the connection is live, and owns the string.
+        unsafe { owned_text(pq::PQerrorMessage(self.raw())) }
+    }
+
+    pub(crate) fn lost(&self) -> Error {
         Error::Lost(self.last_error())
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let raw = self.raw.as_ptr();
+        let raw = self.raw();
         // SAFETY: the connection is live until the last call, and the cancel handle until it is freed.
         unsafe {
             // A backend waiting for a checkpoint would not notice the closed socket for minutes,
             // and would keep its replication slot until then.
-            if pq::PQisBusy(raw) == 1 {
+            let is_pipeline = pq::PQpipelineStatus(raw) != pq::PGpipelineStatus::PQ_PIPELINE_OFF;
+            if pq::PQisBusy(raw) == 1 && !is_pipeline {
                 let (cancel, mut reason) = (pq::PQgetCancel(raw), [0; 256]);
                 pq::PQcancel(cancel, reason.as_mut_ptr(), reason.len() as c_int);
                 pq::PQfreeCancel(cancel);
             }
             pq::PQfinish(raw);
         }
-    }
-}
-
-struct Answer(NonNull<pq::PGresult>);
-
-impl Answer {
-    fn status(&self) -> Status {
-        // SAFETY: here and below, the result is live until `drop`.
-        unsafe { pq::PQresultStatus(self.0.as_ptr()) }
-    }
-
-    fn rows(&self) -> Rows {
-        let raw = self.0.as_ptr();
-        // SAFETY: the result is live, the indexes are within it, and each value has its stated length.
-        unsafe {
-            let value = |row, column| {
-                let length = pq::PQgetlength(raw, row, column) as usize;
-                (pq::PQgetisnull(raw, row, column) == 0).then(|| {
-                    std::slice::from_raw_parts(
-                        pq::PQgetvalue(raw, row, column).cast::<u8>(),
-                        length,
-                    )
-                    .to_vec()
-                })
-            };
-            let row = |row| Row((0..pq::PQnfields(raw)).map(|column| value(row, column)).collect());
-            Rows((0..pq::PQntuples(raw)).map(row).collect())
-        }
-    }
-
-    fn error(&self) -> Error {
-        // SAFETY: the result is live, and owns the string.
-        let field =
-            |code: u8| unsafe { owned_text(pq::PQresultErrorField(self.0.as_ptr(), code.into())) };
-        let (sqlstate, message, hint) = (field(b'C'), field(b'M'), field(b'H'));
-        if sqlstate.is_empty() {
-            // SAFETY: as above.
-            return Error::Lost(unsafe { owned_text(pq::PQresultErrorMessage(self.0.as_ptr())) });
-        }
-        let message = if hint.is_empty() { message } else { format!("{message} ({hint})") };
-        Error::Refused { sqlstate, message }
-    }
-}
-
-impl Drop for Answer {
-    fn drop(&mut self) {
-        // SAFETY: the result is ours, and is not used again.
-        unsafe { pq::PQclear(self.0.as_ptr()) }
     }
 }

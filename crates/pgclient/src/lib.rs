@@ -1,20 +1,32 @@
-//! A safe wrapper over libpq: queries and physical replication. No libpq type leaves this crate.
+//! A safe wrapper over libpq: queries, pipelines and physical replication. No libpq type leaves
+//! this crate.
 //!
 //! libpq supplies what users expect of a connection: the PG* variables, the password file, service
 //! files and SSL modes. Every wait ends when the caller's stop flag is set.
 
+mod answer;
+mod base_backup;
 mod connection;
+mod pipeline;
 mod replication;
 mod rows;
+mod target;
 
-pub use connection::{Connection, Target};
+pub use answer::Answer;
+pub use base_backup::{BaseBackup, Delivery};
+pub use connection::{Connection, CopyBytes};
+pub use pipeline::Pipeline;
 pub use replication::{Message, WalStream};
 pub use rows::{Row, Rows};
+pub use target::Target;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     Connect(String),
+    /// The server asked for a password, and there was none to give.
+    #[error("{0}")]
+    NeedsPassword(String),
     /// The server answered with an error.
     #[error("{message}")]
     Refused { sqlstate: String, message: String },

@@ -2,33 +2,38 @@
 
 use std::time::Duration;
 
-use crate::connection::CopyData;
-use crate::{Connection, Error, Result};
+use pq_sys::ExecStatusType as Status;
 
-pub struct WalStream(Connection);
+use crate::connection::{CopyBytes, CopyData};
+use crate::{Connection, Error, Result, Row};
+
+/// From 1970 to 2000, which the server counts from.
+const SERVER_EPOCH_MICROSECONDS: i64 = 946_684_800_000_000;
+
+pub struct WalStream<'a>(&'a mut Connection);
 
 pub enum Message {
     Wal {
         start: u64,
-        bytes: Vec<u8>,
+        /// By the server's clock.
+        sent_unix_microseconds: i64,
+        bytes: CopyBytes,
     },
     Keepalive {
         reply_now: bool,
     },
     /// Nothing came in time.
     Quiet,
-    /// The server left the timeline, or is shutting down.
+    /// The next timeline, and the position at which it begins. The stream is over.
+    Switch(Row),
+    /// The server is shutting down.
     End,
 }
 
-impl WalStream {
-    /// `connection` must have been opened with `replication=true`.
-    pub fn start(mut connection: Connection, position: u64, timeline: u32) -> Result<Self> {
-        let (high, low) = (position >> 32, position as u32);
-        connection.query(
-            &format!("START_REPLICATION PHYSICAL {high:X}/{low:X} TIMELINE {timeline}"),
-            &[],
-        )?;
+impl<'a> WalStream<'a> {
+    /// `connection` must have been opened with `replication=true`, and `command` starts a stream.
+    pub fn start(connection: &'a mut Connection, command: &str) -> Result<Self> {
+        connection.query(command, &[])?;
         Ok(WalStream(connection))
     }
 
@@ -41,28 +46,49 @@ impl WalStream {
         match data {
             CopyData::Bytes(bytes) => decode(bytes),
             CopyData::NotYet => Ok(Message::Quiet),
-            CopyData::Ended => self.0.finish_command().map(|_| Message::End),
+            CopyData::Ended => match self.0.next_answer()? {
+                Some(answer) if answer.status() == Status::PGRES_COPY_IN => {
+                    self.0.end_copy()?.only().map(Message::Switch)
+                }
+                Some(answer) if answer.status() == Status::PGRES_FATAL_ERROR => Err(answer.error()),
+                _ => Ok(Message::End),
+            },
         }
     }
 
-    /// Tells the server how far we have received. It reports no flush position, which keeps this
-    /// stream from ever counting as a synchronous standby.
-    pub fn report_received(&mut self, position: u64) -> Result<()> {
-        // After the write position: flush, apply, our clock and the wish for a reply, all zero.
+    /// Tells the server how far we have come. Only a stream that reports a `flushed` position
+    /// moves its slot, and only such a stream can count as a synchronous standby.
+    pub fn report(&mut self, received: u64, flushed: Option<u64>) -> Result<()> {
+        // After these two: the apply position, our clock and the wish for a reply, all zero.
         let mut message = [0; 34];
         message[0] = b'r';
-        message[1..9].copy_from_slice(&position.to_be_bytes());
+        message[1..9].copy_from_slice(&received.to_be_bytes());
+        message[9..17].copy_from_slice(&flushed.unwrap_or(0).to_be_bytes());
         self.0.send_copy_data(&message)
+    }
+
+    /// Returns once the server has taken in every report, and has let go of the slot.
+    pub fn finish(self) -> Result<()> {
+        self.0.send_copy_end()?;
+        loop {
+            match self.0.copy_data()? {
+                CopyData::Bytes(_) => {}
+                CopyData::NotYet => self.0.receive(Duration::MAX)?,
+                CopyData::Ended => return self.0.finish_command().map(drop),
+            }
+        }
     }
 }
 
-fn decode(mut bytes: Vec<u8>) -> Result<Message> {
+fn decode(mut bytes: CopyBytes) -> Result<Message> {
     const WAL_HEADER: usize = 25;
-    match bytes.as_slice() {
-        [b'w', header @ ..] if bytes.len() >= WAL_HEADER => {
-            let start = u64::from_be_bytes(*header.first_chunk().expect("the length was checked"));
-            bytes.drain(..WAL_HEADER);
-            Ok(Message::Wal { start, bytes })
+    let field = |offset: usize| *bytes[offset..].first_chunk().expect("the length was checked");
+    match &bytes[..] {
+        [b'w', ..] if bytes.len() >= WAL_HEADER => {
+            let (start, sent) = (u64::from_be_bytes(field(1)), i64::from_be_bytes(field(17)));
+            bytes.skip(WAL_HEADER);
+            let sent_unix_microseconds = sent.saturating_add(SERVER_EPOCH_MICROSECONDS);
+            Ok(Message::Wal { start, sent_unix_microseconds, bytes })
         }
         [b'k', .., reply] if bytes.len() == 18 => Ok(Message::Keepalive { reply_now: *reply != 0 }),
         _ => Err(Error::Protocol(format!(

@@ -73,7 +73,7 @@ impl ControlFile {
         Ok(control)
     }
 
-    pub(crate) fn check_sizes(&self) -> Result<()> {
+    pub fn check_sizes(&self) -> Result<()> {
         let within =
             |size: u32, least, most| size.is_power_of_two() && (least..=most).contains(&size);
         if !is_block_size(self.block_size as usize) {

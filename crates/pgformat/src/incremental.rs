@@ -74,6 +74,17 @@ impl Header {
         Ok(header)
     }
 
+    /// With its padding, so that the blocks can follow.
+    pub fn encode(&self, block_size: u32) -> Vec<u8> {
+        let fixed = [MAGIC, self.blocks.len() as u32, self.truncation_blocks];
+        let mut bytes: Vec<u8> =
+            fixed.iter().chain(&self.blocks).flat_map(|field| field.to_ne_bytes()).collect();
+        if !self.blocks.is_empty() {
+            bytes.resize(bytes.len().next_multiple_of(block_size as usize), 0);
+        }
+        bytes
+    }
+
     /// The length of the file that this stands for.
     pub fn file_blocks(&self) -> u32 {
         self.blocks.last().map_or(0, |last| last + 1).max(self.truncation_blocks)

@@ -51,6 +51,12 @@ pub fn as_full_backup(label: &[u8]) -> Vec<u8> {
     label[..label.len() - trailer].to_vec()
 }
 
+/// With the lines that make it an incremental backup's, whose parent starts at this place.
+pub fn as_incremental_backup(label: &[u8], (lsn, timeline): (Lsn, Timeline)) -> Vec<u8> {
+    let trailer = format!("INCREMENTAL FROM LSN: {lsn}\nINCREMENTAL FROM TLI: {timeline}\n");
+    [label, trailer.as_bytes()].concat()
+}
+
 fn field<T>(label: &[u8], key: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
     let invalid = |found| Error::invalid("backup_label", format!("a valid {key} line"), found);
     let text = String::from_utf8_lossy(label);
@@ -59,6 +65,20 @@ fn field<T>(label: &[u8], key: &str, parse: impl FnOnce(&str) -> Option<T>) -> R
         .find_map(|line| line.strip_prefix(key)?.strip_prefix(": "))
         .ok_or_else(|| invalid("none".to_owned()))?;
     parse(value).ok_or_else(|| invalid(format!("{value:?}")))
+}
+
+/// The contents of a `tablespace_map`.
+pub fn tablespace_map(tablespaces: &[(u32, std::path::PathBuf)]) -> Vec<u8> {
+    let mut map = Vec::new();
+    for (oid, location) in tablespaces {
+        map.extend(format!("{oid} ").bytes());
+        for &byte in location.as_os_str().as_encoded_bytes() {
+            map.extend(b"\\\n\r".contains(&byte).then_some(b'\\'));
+            map.push(byte);
+        }
+        map.push(b'\n');
+    }
+    map
 }
 
 /// The OID and location of each tablespace in a `tablespace_map`, with escapes removed.
@@ -126,6 +146,8 @@ mod tests {
     fn tablespace_locations_are_unescaped() {
         let map = parse_tablespace_map(b"7 /a b\r\n8 /x\\\ny\\\\\xff\n").unwrap();
         assert_eq!(map, [(7, b"/a b".to_vec()), (8, b"/x\ny\\\xff".to_vec())]);
+        let written = tablespace_map(&[(8, "/x\ny\\\r".into())]);
+        assert_eq!(parse_tablespace_map(&written).unwrap(), [(8, b"/x\ny\\\r".to_vec())]);
         assert_eq!(parse_tablespace_map(b""), Ok(Vec::new()));
     }
 

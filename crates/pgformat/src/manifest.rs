@@ -30,12 +30,19 @@ pub struct ManifestWriter<W: Write> {
     out: W,
     digest: Sha256,
     has_files: bool,
+    /// Write every path in hexadecimal, and not only those that are not UTF-8.
+    pub encodes_all_paths: bool,
 }
 
 impl<W: Write> ManifestWriter<W> {
     pub fn new(out: W, major: Major, system_identifier: u64) -> io::Result<Self> {
         let version = major.formats().map_err(io::Error::other)?.manifest_version;
-        let mut writer = ManifestWriter { out, digest: Sha256::new(), has_files: false };
+        let mut writer = ManifestWriter {
+            out,
+            digest: Sha256::new(),
+            has_files: false,
+            encodes_all_paths: false,
+        };
         writer.write(&format!("{{ \"PostgreSQL-Backup-Manifest-Version\": {version},\n"))?;
         if version >= 2 {
             writer.write(&format!("\"System-Identifier\": {system_identifier},\n"))?;
@@ -55,8 +62,10 @@ impl<W: Write> ManifestWriter<W> {
         let separator = if self.has_files { "," } else { "" };
         self.has_files = true;
         let path = match str::from_utf8(path) {
-            Ok(text) => format!("\"Path\": {}", serde_json::to_string(text)?),
-            Err(_) => format!("\"Encoded-Path\": \"{}\"", hex::encode(path)),
+            Ok(text) if !self.encodes_all_paths => {
+                format!("\"Path\": {}", serde_json::to_string(text)?)
+            }
+            _ => format!("\"Encoded-Path\": \"{}\"", hex::encode(path)),
         };
         // Nothing verifies the time, so an absurd one is no reason to fail.
         let modified = Timestamp::from_second(modified_unix_seconds)

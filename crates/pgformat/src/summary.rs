@@ -71,12 +71,16 @@ impl Changes {
         }
     }
 
-    /// Which of `blocks` may have changed.
-    pub fn among(&self, relation: RelationId, blocks: Range<u32>) -> impl Iterator<Item = u32> {
+    /// The shortest that the relation has been, if it was created or truncated.
+    pub fn limit(&self, relation: RelationId) -> u32 {
         // Relation 0 stands for a database's folder being created or dropped.
         let is_new = self.0.contains_key(&RelationId { number: 0, ..relation });
-        let changed = self.0.get(&relation);
-        let limit = if is_new { 0 } else { changed.map_or(NO_LIMIT, |changed| changed.limit) };
+        if is_new { 0 } else { self.0.get(&relation).map_or(NO_LIMIT, |changed| changed.limit) }
+    }
+
+    /// Which of `blocks` may have changed.
+    pub fn among(&self, relation: RelationId, blocks: Range<u32>) -> impl Iterator<Item = u32> {
+        let (changed, limit) = (self.0.get(&relation), self.limit(relation));
         let limit = limit.min(blocks.end).max(blocks.start);
         let named = changed.map(|changed| changed.blocks.range(blocks.start..limit));
         named.into_iter().flatten().chain(limit..blocks.end)

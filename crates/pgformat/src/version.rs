@@ -14,6 +14,7 @@ pub struct Major(pub u32);
 #[derive(Debug)]
 pub(crate) struct Formats {
     major: Major,
+    pub catalog_version: u32,
     pub control_version: u32,
     pub control_crc_offset: usize,
     pub wal_magic: u16,
@@ -28,17 +29,22 @@ pub(crate) struct Formats {
 
 #[rustfmt::skip]
 static FORMATS: [Formats; 5] = [
-    Formats { major: Major(14), control_version: 1300, control_crc_offset: 288, wal_magic: 0xD10D, manifest_version: 1, image_apply: 0x04, image_compressed: 0x02, custom_resource_managers: false },
-    Formats { major: Major(15), control_version: 1300, control_crc_offset: 288, wal_magic: 0xD110, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
-    Formats { major: Major(16), control_version: 1300, control_crc_offset: 288, wal_magic: 0xD113, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
-    Formats { major: Major(17), control_version: 1700, control_crc_offset: 288, wal_magic: 0xD116, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
-    Formats { major: Major(18), control_version: 1800, control_crc_offset: 292, wal_magic: 0xD118, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
+    Formats { major: Major(14), catalog_version: 202107181, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD10D, manifest_version: 1, image_apply: 0x04, image_compressed: 0x02, custom_resource_managers: false },
+    Formats { major: Major(15), catalog_version: 202209061, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD110, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
+    Formats { major: Major(16), catalog_version: 202307071, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD113, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
+    Formats { major: Major(17), catalog_version: 202406281, control_version: 1700, control_crc_offset: 288, wal_magic: 0xD116, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
+    Formats { major: Major(18), catalog_version: 202506291, control_version: 1800, control_crc_offset: 292, wal_magic: 0xD118, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
 ];
 
 impl Major {
     /// The major version in a `server_version_num` such as 170004, if it is a supported one.
     pub fn from_server_version_num(number: u32) -> Result<Major> {
         Major(number / 10_000).formats().map(|formats| formats.major)
+    }
+
+    /// That of every release of this version. A beta or a fork may have another.
+    pub fn catalog_version(self) -> Result<u32> {
+        self.formats().map(|formats| formats.catalog_version)
     }
 
     pub(crate) fn formats(self) -> Result<&'static Formats> {

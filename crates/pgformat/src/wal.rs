@@ -11,7 +11,8 @@ mod record;
 pub use reader::WalReader;
 pub use record::{BlockReference, Record};
 
-use crate::{Lsn, Timeline};
+use crate::manifest::WalRange;
+use crate::{Error, Lsn, Result, Timeline};
 
 /// The name of the segment file that holds the byte at `position`.
 ///
@@ -31,9 +32,51 @@ pub fn history_name(timeline: Timeline) -> String {
     format!("{:08X}.history", timeline.0)
 }
 
+/// Cuts a range that begins on its timeline at each switch on the way to `newest`, oldest first.
+/// Each line of that one's `history` has an ancestor and the position at which it was left.
+pub fn ranges_along(whole: WalRange, newest: Timeline, history: &[u8]) -> Result<Vec<WalRange>> {
+    let text = String::from_utf8_lossy(history);
+    let lines =
+        text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let parse = |line: &str| {
+        let mut fields = line.split_whitespace();
+        Some((Timeline(fields.next()?.parse().ok()?), fields.next()?.parse().ok()?))
+    };
+    let ancestors = lines.map(|line| {
+        parse(line)
+            .ok_or_else(|| Error::invalid("timeline history", "a timeline and a position", line))
+    });
+    let mut ranges: Vec<WalRange> = Vec::new();
+    for ancestor in ancestors.chain([Ok((newest, whole.end))]) {
+        let (timeline, left_at): (_, Lsn) = ancestor?;
+        let start = ranges.last().map_or(whole.start, |last| last.end);
+        if timeline >= whole.timeline && (ranges.is_empty() || start < whole.end) {
+            ranges.push(WalRange { timeline, start, end: left_at.min(whole.end) });
+        }
+    }
+    Ok(ranges)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_range_is_cut_at_the_switches_within_it() {
+        let range = |timeline, start, end| WalRange {
+            timeline: Timeline(timeline),
+            start: Lsn(start),
+            end: Lsn(end),
+        };
+        let history = b"1\t0/10\tno recovery target specified\n\n2\t0/30\tx\n\n4\t0/50\tx\n";
+        let cut = |whole| ranges_along(whole, Timeline(5), history).unwrap();
+        assert_eq!(cut(range(2, 0x20, 0x30)), [range(2, 0x20, 0x30)]);
+        assert_eq!(
+            cut(range(2, 0x20, 0x60)),
+            [range(2, 0x20, 0x30), range(4, 0x30, 0x50), range(5, 0x50, 0x60)]
+        );
+        assert_eq!(ranges_along(range(1, 8, 9), Timeline(1), b""), Ok(vec![range(1, 8, 9)]));
+    }
 
     #[test]
     fn names_depend_on_the_segment_size() {

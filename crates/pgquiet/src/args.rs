@@ -1,6 +1,8 @@
 //! Commands and flags. Their doc comments are the help text.
 
+pub mod basebackup;
 mod combine;
+mod connection;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -9,7 +11,8 @@ use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
-pub use combine::{Combine, Prefetch, SyncMethod};
+pub use combine::{Combine, Prefetch};
+pub use connection::Connection;
 use pacing::remote::Ceiling;
 use repo::{BackupId, Compression};
 
@@ -55,6 +58,8 @@ pub enum Command {
     Unpin(Pin),
     /// After pg_upgrade, let the repository take backups of the new cluster
     Upgrade(Upgrade),
+    /// Copy a running cluster into a directory or tar files, as pg_basebackup does
+    Basebackup(Box<basebackup::BaseBackup>),
     /// Make a full backup from a chain of pg_basebackup's, as pg_combinebackup does
     Combine(Combine),
     /// Show or change the pacing of a command that is running
@@ -224,26 +229,10 @@ pub struct Repace {
     pub json: bool,
 }
 
-#[derive(Args, Default)]
-pub struct Connection {
-    /// Database name, connection string or URI
-    #[arg(long, short)]
-    pub dbname: Option<OsString>,
-    /// Server host or socket folder
-    #[arg(long, short)]
-    pub host: Option<OsString>,
-    /// Server port
-    #[arg(long, short)]
-    pub port: Option<OsString>,
-    /// Role to connect as
-    #[arg(long, short = 'U')]
-    pub username: Option<OsString>,
-}
-
 #[derive(Args)]
 #[command(next_help_heading = "Pacing")]
 pub struct Pacing {
-    /// Worker threads [default: twice the CPUs, from 4 to 16]
+    /// Worker threads, and connections of the sql source [default: twice the CPUs, from 4 to 16]
     #[arg(long, short, value_parser = clap::value_parser!(u16).range(1..=quietio::MAX_JOBS as i64))]
     pub jobs: Option<u16>,
     /// auto yields to the database; off runs at full speed and normal priority
@@ -265,8 +254,14 @@ pub struct Pacing {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Source {
+    /// The first of these that works
     Auto,
+    /// The data directory, on the database host
     Local,
+    /// The server's file functions, over a connection for each job
+    Sql,
+    /// One stream, which needs only the REPLICATION attribute
+    Replication,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -299,26 +294,6 @@ pub enum ReadPath {
     Auto,
     Dontcache,
     Residency,
-}
-
-impl Connection {
-    pub fn is_given(&self) -> bool {
-        [&self.dbname, &self.host, &self.port, &self.username].iter().any(|value| value.is_some())
-    }
-
-    pub fn target(&self) -> cluster::Target {
-        // A connection string comes last, so that it wins over the other flags as it does in psql.
-        let given = [
-            (c"host", &self.host),
-            (c"port", &self.port),
-            (c"user", &self.username),
-            (c"dbname", &self.dbname),
-        ];
-        given.into_iter().fold(cluster::Target::default(), |target, (keyword, value)| match value {
-            Some(value) => target.with(keyword, value.as_bytes()),
-            None => target,
-        })
-    }
 }
 
 fn repository_folder(text: OsString) -> Result<PathBuf, &'static str> {

@@ -55,7 +55,7 @@ impl Console {
     }
 
     /// Losing standard error must not fail a backup.
-    fn line(&self, text: impl Display) {
+    pub fn line(&self, text: impl Display) {
         let _ = self.bar.suspend(|| io::stderr().write_all(format!("{text}\n").as_bytes()));
     }
 

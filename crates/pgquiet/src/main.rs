@@ -38,10 +38,12 @@ impl Exit {
 fn main() -> ExitCode {
     let command = match settings::parse() {
         Ok(command) => command,
-        // pg_combinebackup has one exit code for every failure.
+        // The tools that these replace have one exit code for every failure.
         Err(error)
             if error.use_stderr()
-                && std::env::args_os().nth(1).is_some_and(|name| name == "combine") =>
+                && std::env::args_os()
+                    .nth(1)
+                    .is_some_and(|name| name == "combine" || name == "basebackup") =>
         {
             let _ = error.print();
             return ExitCode::from(Exit::Failed as u8);
@@ -82,6 +84,7 @@ fn run(command: Command, console: &Console) -> anyhow::Result<Exit> {
         Command::Pin(args) => commands::pin::run(&args, true, console),
         Command::Unpin(args) => commands::pin::run(&args, false, console),
         Command::Upgrade(args) => commands::upgrade::run(&args, &interrupt, console),
+        Command::Basebackup(args) => commands::basebackup::run(&args, &interrupt, console),
         Command::Combine(args) => commands::combine::run(&args, &interrupt, console),
         Command::Pace(args) => commands::pace::run(&args, console),
         Command::Verify(args) => commands::verify::run(&args, &interrupt, console),

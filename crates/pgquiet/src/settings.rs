@@ -40,15 +40,19 @@ pub fn parse() -> Result<Command, clap::Error> {
     Ok(Arguments::from_arg_matches(&matches)?.command)
 }
 
-/// `pace` changes only what its flags name. A setting would undo earlier changes.
-fn is_settable(command: &clap::Command) -> bool {
-    command.get_name() != "pace"
+/// `pace` changes only what its flags name, since a setting would undo earlier changes. The flags of
+/// `basebackup` have their own meanings: there `pgdata` is the output.
+fn is_settable(command: &str, flag: &Arg) -> bool {
+    let is_shared = flag.get_help_heading().is_some() || flag.get_id() == "source";
+    // It is a switch, and must not be taken for a place to keep the password.
+    flag.get_id() != "password" && command != "pace" && (is_shared || command != "basebackup")
 }
 
 fn with_settable_flags(parser: clap::Command, change: impl Fn(Arg) -> Arg) -> clap::Command {
-    parser.mut_subcommands(
-        |command| if is_settable(&command) { command.mut_args(&change) } else { command },
-    )
+    parser.mut_subcommands(|command| {
+        let name = command.get_name().to_owned();
+        command.mut_args(|flag| if is_settable(&name, &flag) { change(flag) } else { flag })
+    })
 }
 
 /// An empty variable counts as unset.
@@ -113,10 +117,12 @@ fn read(path: &Path, parser: &clap::Command) -> Result<Settings, String> {
             + 1;
         format!("line {line}: {}", error.message())
     })?;
-    let flags: BTreeMap<_, _> = parser
-        .get_subcommands()
-        .filter(|command| is_settable(command))
-        .flat_map(clap::Command::get_arguments)
+    // Of two flags with one name, the first command's judges the value.
+    let commands: Vec<_> = parser.get_subcommands().collect();
+    let flags: BTreeMap<_, _> = (commands.into_iter().rev())
+        .flat_map(|command| {
+            command.get_arguments().filter(|flag| is_settable(command.get_name(), flag))
+        })
         .filter_map(|flag| Some((flag.get_long()?, flag)))
         .collect();
     let mut settings = Settings::new();

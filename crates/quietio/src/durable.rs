@@ -52,7 +52,7 @@ pub fn rename_unless_present(from: &Path, to: &Path) -> io::Result<bool> {
 /// are durable. A sync that fails is turned into an error by `describe`.
 pub fn with_syncers<T, E>(
     describe: impl FnOnce(PathBuf, io::Error) -> E,
-    body: impl FnOnce(&dyn Fn(PathBuf, Arc<File>)) -> Result<T, E>,
+    body: impl FnOnce(&(dyn Fn(PathBuf, Arc<File>) + Sync)) -> Result<T, E>,
 ) -> Result<T, E> {
     let (sender, receiver) = crossbeam_channel::bounded::<(PathBuf, Arc<File>)>(512);
     let failure = std::sync::OnceLock::new();

@@ -1,6 +1,6 @@
 //! The earlier backup whose slots a new one may name instead of storing them again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::iter::Peekable;
 
 use crate::error::split_damage;
@@ -19,8 +19,11 @@ pub struct Parent<'draft> {
     pub root: Root,
 }
 
-/// A parent's files, asked for in the order of its listing.
-pub struct ParentFiles<'a>(Peekable<Box<dyn Iterator<Item = Result<Entry>> + Send + 'a>>);
+pub enum ParentFiles<'a> {
+    /// To be asked for in the order of the listing.
+    InOrder(Peekable<Box<dyn Iterator<Item = Result<Entry>> + Send + 'a>>),
+    InMemory(HashMap<RawPath, Entry>),
+}
 
 /// What a parent has for one piece of a file.
 #[derive(Default)]
@@ -39,13 +42,19 @@ impl<'draft> Draft<'draft> {
 }
 
 impl<'draft> Parent<'draft> {
-    /// Files whose entries are damaged count as absent.
-    pub fn files(&self) -> Result<ParentFiles<'draft>> {
+    /// Files whose entries are damaged count as absent. Unless they will be asked for `in_order`,
+    /// the whole listing is held in memory.
+    pub fn files(&self, in_order: bool) -> Result<ParentFiles<'draft>> {
         let draft = self.draft;
         let entries = draft.shun_damage(draft.repository.entries(&self.root.listings.files))?;
         let readable = (entries.into_iter().flatten())
             .filter_map(|entry| draft.shun_damage(entry).transpose());
-        Ok(ParentFiles((Box::new(readable) as Box<dyn Iterator<Item = _> + Send>).peekable()))
+        if !in_order {
+            let by_path = readable.map(|entry| entry.map(|entry| (entry.path.clone(), entry)));
+            return by_path.collect::<Result<_>>().map(ParentFiles::InMemory);
+        }
+        let readable: Box<dyn Iterator<Item = _> + Send> = Box::new(readable);
+        Ok(ParentFiles::InOrder(readable.peekable()))
     }
 
     /// The chunks of the file listing that read back whole.
@@ -113,11 +122,15 @@ impl<'draft> Parent<'draft> {
 
 impl ParentFiles<'_> {
     pub fn take(&mut self, path: &RawPath) -> Result<Option<Entry>> {
+        let entries = match self {
+            ParentFiles::InOrder(entries) => entries,
+            ParentFiles::InMemory(entries) => return Ok(entries.remove(path)),
+        };
         // Paths compare by component, which is the order of a depth-first walk.
         let is_reached = |next: &Result<Entry>| {
             next.as_ref().map_or(true, |entry| entry.path.as_path() <= path.as_path())
         };
-        while let Some(entry) = self.0.next_if(is_reached).transpose()? {
+        while let Some(entry) = entries.next_if(is_reached).transpose()? {
             if entry.path == *path {
                 return Ok(Some(entry));
             }

@@ -27,7 +27,7 @@ const MARKER_TEXT: &str = "pgquiet has not finished restoring here. Running the 
 const TABLESPACE_LINKS: &str = "pg_tblspc";
 const PARENT_MODE: u32 = 0o755;
 
-pub(crate) struct Destination<'a> {
+pub struct Destination<'a> {
     layout: &'a Layout,
     marker: String,
     /// The data directory, under the empty path, and each tablespace, under the path of its link.
@@ -37,7 +37,7 @@ pub(crate) struct Destination<'a> {
 }
 
 /// Opens the directories of files that come in order, each once.
-pub(crate) struct Parents<'a> {
+pub struct Parents<'a> {
     destination: &'a Destination<'a>,
     last: Option<(PathBuf, Arc<File>)>,
 }
@@ -90,8 +90,12 @@ fn lock(directory: &File, path: &Path) -> Result<()> {
 }
 
 impl<'a> Destination<'a> {
+    pub fn prepare_empty(layout: &'a Layout, observer: &dyn Observer) -> Result<Self> {
+        Destination::prepare(layout, &Contents::default(), observer)
+    }
+
     /// Marks every place, and removes from it whatever is not in `contents`.
-    pub fn prepare(
+    pub(crate) fn prepare(
         layout: &'a Layout,
         contents: &Contents,
         observer: &dyn Observer,
@@ -127,6 +131,10 @@ impl<'a> Destination<'a> {
             cleared.push(WAL_DIRECTORY.into());
         }
         cleared.iter().try_for_each(|path| destination.clear(path, contents, observer))?;
+        layout
+            .wal_directory
+            .iter()
+            .try_for_each(|location| destination.take_wal_directory(location))?;
         destination.make_directory(Path::new(TABLESPACE_LINKS))?;
         for tablespace in &layout.tablespaces {
             let ours = destination.take_tablespace(tablespace)?;
@@ -146,6 +154,18 @@ impl<'a> Destination<'a> {
             global.sync_all()
         };
         rename().map_err(self.failed::<io::Error>("remove", path))
+    }
+
+    fn take_wal_directory(&mut self, location: &Path) -> Result<()> {
+        let (top, link) = (open_top(location)?, Path::new(WAL_DIRECTORY));
+        self.layout
+            .ownership
+            .apply_to_directory(&top)
+            .map_err(Error::file("set the mode of", location))?;
+        rustix::fs::symlinkat(location, &*self.directory(Path::new(""))?, link)
+            .map_err(self.failed("create", link))?;
+        self.tops.insert(link.into(), top);
+        Ok(())
     }
 
     /// Returns the path of this cluster's folder in the tablespace.
@@ -354,6 +374,11 @@ impl<'a> Destination<'a> {
             .tablespaces
             .iter()
             .map(|tablespace| link_path(tablespace.oid).join(&self.layout.version_directory));
+        if self.layout.wal_directory.is_some() {
+            let path = Path::new(WAL_DIRECTORY);
+            prune(&*self.directory(path)?, path, &|_, _| false)
+                .map_err(self.failed("clear", path))?;
+        }
         for path in tablespaces.chain([PathBuf::new()]) {
             let marker = path.join(&self.marker);
             prune(&*self.directory(&path)?, &path, &|found, _| found == marker)

@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use pgformat::Major;
+use pgformat::control::ControlFile;
+use pgformat::relation::tablespace_directory;
 use repo::RawPath;
 
 use crate::owner::Ownership;
@@ -11,6 +13,8 @@ use crate::{Error, Result};
 pub struct Layout {
     pub directory: PathBuf,
     pub tablespaces: Vec<Placement>,
+    /// An empty folder for pg_wal to link to.
+    pub(crate) wal_directory: Option<PathBuf>,
     pub(crate) delta: bool,
     pub(crate) ownership: Ownership,
     /// This cluster's folder in each tablespace.
@@ -30,6 +34,33 @@ pub struct Placement {
     pub oid: u32,
     pub from: RawPath,
     pub to: RawPath,
+}
+
+impl Layout {
+    /// For a cluster that comes from elsewhere than a repository, and goes to whoever runs this.
+    /// `cluster` has its version, its control file and its data directory's mode.
+    pub fn of_copy(
+        directory: &Path,
+        tablespaces: Vec<Placement>,
+        wal_directory: Option<PathBuf>,
+        (major, control, mode): (Major, &ControlFile, u32),
+        source_directory: Option<&Path>,
+    ) -> Result<Self> {
+        let layout = Layout {
+            directory: absolute(directory)?,
+            tablespaces,
+            wal_directory,
+            delta: false,
+            ownership: Ownership::of_this_user(mode),
+            version_directory: tablespace_directory(major, control.catalog_version),
+            major,
+            system_identifier: control.system_identifier.to_string(),
+            source_directory: source_directory.map(Path::to_owned).unwrap_or_default(),
+            inputs: Vec::new(),
+            fixed_tablespaces: Vec::new(),
+        };
+        layout.check_destination().map(|_| layout)
+    }
 }
 
 pub(crate) fn absolute(path: &Path) -> Result<PathBuf> {

@@ -17,8 +17,10 @@ mod worker;
 
 use std::path::PathBuf;
 
+pub use destination::{Destination, Parents};
 pub use error::{Error, Result};
 pub use layout::{Layout, Placement};
+pub use occupancy::Occupancy;
 pub use plan::Plan;
 
 pub struct Options {

@@ -16,7 +16,7 @@ pub(crate) const WAL_DIRECTORY: &str = "pg_wal";
 const LOCK_FILE: &str = "postmaster.pid";
 
 #[derive(PartialEq)]
-pub(crate) enum Occupancy {
+pub enum Occupancy {
     Free,
     Unfinished { marker: String },
     InUse,

@@ -27,6 +27,7 @@ impl<'a> Plan<'a> {
             ownership: Ownership::choose(options.owner.as_deref(), &directory, &root.source)?,
             directory,
             tablespaces: place_tablespaces(root, &options.tablespace_mappings)?,
+            wal_directory: None,
             delta: options.delta,
             version_directory: tablespace_directory(cluster.major, cluster.catalog_version),
             major: cluster.major,

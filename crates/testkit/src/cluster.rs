@@ -140,7 +140,8 @@ impl Cluster {
             .unwrap_or_else(|error| panic!("cannot append to {}: {error}", path.display()));
     }
 
-    pub(crate) fn listen_on_loopback(&mut self) {
+    /// From the next start, also listens on a free port of 127.0.0.1.
+    pub fn listen_on_loopback(&mut self) {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|l| l.local_addr());
         self.port = address.expect("cannot find a free port").port();
         self.tcp = true;

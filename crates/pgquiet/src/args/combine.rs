@@ -82,6 +82,15 @@ pub enum SyncMethod {
     Syncfs,
 }
 
-fn checksums(name: &str) -> Result<Checksums, &'static str> {
+impl From<SyncMethod> for restore::combine::SyncMethod {
+    fn from(method: SyncMethod) -> Self {
+        match method {
+            SyncMethod::Fsync => Self::Fsync,
+            SyncMethod::Syncfs => Self::Syncfs,
+        }
+    }
+}
+
+pub(super) fn checksums(name: &str) -> Result<Checksums, &'static str> {
     (!name.eq_ignore_ascii_case("NONE")).then(|| name.parse()).transpose().map(Checksums)
 }

@@ -8,18 +8,15 @@ use serde_json::json;
 use super::bulk::Bulk;
 use super::{describe, pace};
 use crate::Exit;
-use crate::args::{self, Changes, Checkpoint, Source};
+use crate::args::{self, Changes, Checkpoint};
 use crate::console::Console;
 use crate::units::{count, show_size};
 
 pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
     let began = Instant::now();
-    let source = match args.source {
-        Source::Auto | Source::Local => "local",
-    };
+    let bulk = Bulk::new(&args.pacing, interrupt);
     let options = backup::Options {
-        target: args.connection.target(),
-        data_directory: args.pgdata.clone(),
+        source: bulk.wish(&args.connection, args.source, args.pgdata.clone())?,
         repository_folder: Some(args.common.repo.clone()),
         label: args.label.clone(),
         checkpoint: match args.checkpoint {
@@ -36,16 +33,15 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
             Changes::Digests => Finding::Digests,
         },
     };
-    let bulk = Bulk::new(&args.pacing, interrupt);
     let repository = bulk.repository(&args.common);
     let (outcome, paced) = bulk.run(console, |governor| {
-        backup::run(&options, &repository, &bulk.crew, &bulk.reader, governor, console)
+        backup::run(&options, &repository, &bulk.crew, governor, console)
     })?;
 
     let seconds = began.elapsed().as_secs_f64();
     if args.common.json {
         let details = json!({
-            "source": source,
+            "source": outcome.source,
             "seconds": seconds,
             "pacing": paced,
             "read_bytes": outcome.read_bytes,
@@ -56,18 +52,13 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
         });
         console.json(&describe::merged(describe::backup_json(&outcome.root), details))?;
     } else {
-        console.result(summary(&outcome, source, seconds, &paced).join("\n"))?;
+        console.result(summary(&outcome, seconds, &paced).join("\n"))?;
     }
     let audit_failed = outcome.audit.is_some_and(|audit| audit.missed_pages > 0);
     Ok(Exit::unless_damaged(outcome.root.corrupt_pages() > 0 || audit_failed))
 }
 
-fn summary(
-    outcome: &backup::Outcome,
-    source: &str,
-    seconds: f64,
-    paced: &pacing::Report,
-) -> Vec<String> {
+fn summary(outcome: &backup::Outcome, seconds: f64, paced: &pacing::Report) -> Vec<String> {
     let (root, sizes) = (&outcome.root, outcome.root.sizes);
     let (first, last) = root.wal_ends();
     let checks = if root.source.data_checksums {
@@ -78,10 +69,11 @@ fn summary(
     let mut lines = vec![
         format!("Backup {} is stored and durable ({seconds:.1} s).", root.id),
         format!(
-            "  read     {} of {} in {}, from the {source} data directory",
+            "  read     {} of {} in {}, from {}",
             show_size(outcome.read_bytes),
             show_size(sizes.cluster_bytes),
-            count(sizes.files, "file")
+            count(sizes.files, "file"),
+            outcome.source
         ),
         format!("  stored   {} ({})", show_size(sizes.stored_bytes), root.compression),
         format!("  WAL      {} to {} on timeline {}", first.start, last.end, last.timeline),

@@ -1,12 +1,14 @@
 //! What every bulk command runs with.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use pacing::{Governor, LocalServers, Report, Settings};
 use quietio::{Crew, Interrupt, Limits, Observer, Pacer, Reader};
 use repo::Repository;
+use source::{Kind, Wish};
 
-use crate::args::{Common, Connection, Pace, Pacing, ReadPath};
+use crate::args::{Common, Connection, Pace, Pacing, ReadPath, Source};
 
 pub struct Bulk {
     pub reader: Reader,
@@ -40,6 +42,32 @@ impl Bulk {
         Repository::in_folder(common.repo.clone(), self.reader.clone())
     }
 
+    pub fn wish(
+        &self,
+        connection: &Connection,
+        source: Source,
+        data_directory: Option<PathBuf>,
+    ) -> anyhow::Result<Wish> {
+        let kind = match source {
+            Source::Auto => None,
+            Source::Local => Some(Kind::Local),
+            Source::Sql => Some(Kind::Sql),
+            Source::Replication => Some(Kind::Replication),
+        };
+        anyhow::ensure!(
+            data_directory.is_none() || kind.is_none_or(|kind| kind == Kind::Local),
+            "-D applies only to the local source\nhint: leave out -D or --source"
+        );
+        let target = connection.target(self.crew.pacer.interrupt())?;
+        Ok(Wish {
+            target,
+            kind,
+            data_directory,
+            connections: self.crew.jobs,
+            reader: self.reader.clone(),
+        })
+    }
+
     /// For a job that gives the governor its own server to watch.
     pub fn run<T, E>(
         &self,
@@ -60,9 +88,15 @@ impl Bulk {
     ) -> Result<(T, Report), E> {
         self.run(observer, |governor| {
             let watch_server = || {
-                let target = watched.target().with(c"connect_timeout", "2");
-                cluster::Server::connect(&target, self.crew.pacer.interrupt())
-                    .and_then(|mut server| server.be_watched_by(governor, observer))
+                let interrupt = self.crew.pacer.interrupt();
+                (watched.target(interrupt))
+                    .and_then(|target| {
+                        let mut server = cluster::Server::connect(
+                            &target.with(c"connect_timeout", "2"),
+                            interrupt,
+                        )?;
+                        Ok(server.be_watched_by(governor, observer)?)
+                    })
                     .inspect_err(|_| observer.note("the server to yield to cannot be reached"))
             };
             if governor.is_automatic() && !(watched.is_given() && watch_server().is_ok()) {

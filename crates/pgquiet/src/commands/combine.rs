@@ -28,11 +28,7 @@ pub fn run(args: &args::Combine, interrupt: &Interrupt, console: &Console) -> an
         verify_inputs: !args.no_verify_inputs,
         write_manifest: !args.no_manifest,
         checksums: args.manifest_checksums.0,
-        sync: match args.sync_method {
-            _ if args.no_sync => SyncMethod::None,
-            args::SyncMethod::Fsync => SyncMethod::Fsync,
-            args::SyncMethod::Syncfs => SyncMethod::Syncfs,
-        },
+        sync: if args.no_sync { SyncMethod::None } else { args.sync_method.into() },
         dry_run: args.dry_run,
         debug: args.debug,
     };

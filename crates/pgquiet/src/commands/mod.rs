@@ -1,6 +1,7 @@
 //! Each command turns its arguments into a job, and the job's outcome into text or JSON.
 
 pub mod backup;
+pub mod basebackup;
 mod bulk;
 pub mod combine;
 mod describe;

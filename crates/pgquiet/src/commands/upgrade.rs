@@ -7,7 +7,14 @@ use crate::args::Upgrade;
 use crate::console::Console;
 
 pub fn run(args: &Upgrade, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
-    let cluster = backup::identify(&args.connection.target(), args.pgdata.as_deref(), interrupt)?;
+    let wish = source::Wish {
+        target: args.connection.target(interrupt)?,
+        kind: None,
+        data_directory: args.pgdata.clone(),
+        connections: 1,
+        reader: Reader::default(),
+    };
+    let cluster = backup::identify(&wish, interrupt)?;
     let repository = Repository::in_folder(args.common.repo.clone(), Reader::default());
     let (generation, previous) = repository.upgrade(&cluster)?;
     if args.common.json {

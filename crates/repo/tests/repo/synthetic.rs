@@ -99,7 +99,7 @@ pub fn store_changes(draft: &Draft<'_>, files: &Files, compression: Compression)
         (draft.repository(), draft.claim_leftovers()?, BufferPool::new(1));
     let mut roots = repository.catalog()?.backups.into_iter().rev().filter_map(|it| it.root);
     let parent = roots.find_map(|root| draft.adopt(root).transpose()).transpose()?;
-    let mut earlier = parent.as_ref().map(Parent::files).transpose()?;
+    let mut earlier = parent.as_ref().map(|parent| parent.files(true)).transpose()?;
     let mut reader = FrameReader::new(repository, &pool);
     let (mut data, mut encoder) = (packs(draft, PackKind::Files), Encoder::new(compression));
     let mut gatherer = Gatherer::new(packs(draft, PackKind::Files), compression);

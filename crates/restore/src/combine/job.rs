@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use pgformat::control;
 use pgformat::manifest::{Algorithm, Checksum, ManifestWriter};
-use pgformat::{control, relation};
 use quietio::{Appender, Cloner, Crew, Observer, Reader};
 use repo::Batches;
 
@@ -22,8 +22,6 @@ use crate::destination::{Destination, split};
 use crate::files::MANIFEST;
 use crate::layout::{Layout, Placement, absolute};
 use crate::occupancy::{Occupancy, resolved};
-use crate::owner::Ownership;
-use crate::plan::Contents;
 use crate::{Error, Result};
 
 const FILES_PER_PLANNING_TASK: usize = 64;
@@ -71,7 +69,7 @@ pub fn run(
         return Ok(outcome);
     }
 
-    let destination = Destination::prepare(&layout, &Contents::default(), observer)?;
+    let destination = Destination::prepare_empty(&layout, observer)?;
     let cloned_bytes =
         job.write(recipes, &destination).inspect_err(|_| match destination.abandon() {
             Ok(()) if existing != layout.directory => drop(fs::remove_dir(&layout.directory)),
@@ -104,19 +102,14 @@ fn lay_out(options: &Options, chain: &Chain, directory: PathBuf) -> Result<Layou
         Ok(Placement { oid, from: from.into(), to: (&absolute(to)?).into() })
     };
     let layout = Layout {
-        directory,
-        tablespaces: chain.tablespaces.iter().map(place).collect::<Result<_>>()?,
-        delta: false,
-        ownership: Ownership::of_this_user(chain.last().mode),
-        version_directory: relation::tablespace_directory(
-            chain.major,
-            chain.control.catalog_version,
-        ),
-        major: chain.major,
-        system_identifier: chain.control.system_identifier.to_string(),
-        source_directory: absolute(&chain.last().directory)?,
         inputs: options.backups.iter().map(|backup| absolute(backup)).collect::<Result<_>>()?,
-        fixed_tablespaces: Vec::new(),
+        ..Layout::of_copy(
+            &directory,
+            chain.tablespaces.iter().map(place).collect::<Result<_>>()?,
+            None,
+            (chain.major, &chain.control, chain.last().mode),
+            Some(&absolute(&chain.last().directory)?),
+        )?
     };
     let tablespaces = layout.tablespaces.iter().map(|placed| placed.to.as_path());
     for place in tablespaces.chain([layout.directory.as_path()]) {

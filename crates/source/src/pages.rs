@@ -5,7 +5,6 @@
 //! time: a page that stays bad is only a suspect until the backup's WAL has been seen.
 
 use std::fmt;
-use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -13,6 +12,8 @@ use pgformat::Lsn;
 use pgformat::control::ControlFile;
 use pgformat::page;
 use pgformat::relation::RelationFile;
+
+use crate::Result;
 
 /// A crash can leave files with pages that are ahead of the WAL by as much as was still buffered.
 const PLAUSIBLE_LSN_LEAD: u64 = 4 << 30;
@@ -59,13 +60,14 @@ pub struct PageChecker<'a> {
 
 impl PageChecker<'_> {
     /// Checks `bytes`, which were read at `offset` of `file`, and mends what `reread` can mend.
+    /// A stream cannot be read again.
     pub fn check(
         &self,
         file: RelationFile,
         offset: u64,
         bytes: &mut [u8],
-        mut reread: impl FnMut(&mut [u8], u64) -> io::Result<()>,
-    ) -> io::Result<Vec<Suspect>> {
+        mut reread: Option<impl FnMut(&mut [u8], u64) -> Result<()>>,
+    ) -> Result<Vec<Suspect>> {
         let page_bytes = self.control.block_size as usize;
         let first_block = file
             .segment
@@ -81,9 +83,7 @@ impl PageChecker<'_> {
         for &delay in
             if file.fork.is_map() { &MAP_REREAD_DELAYS_MS[..] } else { &REREAD_DELAYS_MS[..] }
         {
-            if bad.is_empty() {
-                break;
-            }
+            let Some(reread) = reread.as_mut().filter(|_| !bad.is_empty()) else { break };
             std::thread::sleep(Duration::from_millis(delay));
             for (index, _) in std::mem::take(&mut bad) {
                 let page = bytes
@@ -154,11 +154,11 @@ mod tests {
         control: &ControlFile,
         (name, offset): (&str, usize),
         bytes: &mut [u8],
-        reread: impl FnMut(&mut [u8], u64) -> io::Result<()>,
-    ) -> io::Result<Vec<(u32, Problem)>> {
+        reread: impl FnMut(&mut [u8], u64) -> Result<()>,
+    ) -> Result<Vec<(u32, Problem)>> {
         let file = RelationFile::parse(format!("base/5/{name}").as_bytes()).unwrap();
         let checker = PageChecker { control, wal_position: &AtomicU64::new(WAL_POSITION) };
-        let suspects = checker.check(file, offset as u64, bytes, reread)?;
+        let suspects = checker.check(file, offset as u64, bytes, Some(reread))?;
         Ok(suspects.iter().map(|suspect| (suspect.block, suspect.problem)).collect())
     }
 
@@ -207,7 +207,7 @@ mod tests {
 
     #[test]
     fn a_failed_reread_is_an_error() {
-        let refuse = |_: &mut [u8], _| Err(io::Error::other("bad sector"));
+        let refuse = |_: &mut [u8], _| Err(crate::Error::ServerChanged);
         check(&CONTROL, ("9", 0), &mut torn_page(0), refuse).unwrap_err();
     }
 

@@ -1,0 +1,280 @@
+//! Starts a base backup, and sees to its output's beginning and end.
+
+mod transfer;
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use cluster::{Inventory, Replication};
+use pacing::Governor;
+use pgformat::control;
+use quietio::{Crew, Interrupt, Observer};
+use restore::{Destination, Layout, Placement};
+use source::{FileInfo, Kind, Request, Running, ServerWork, Slot, Source, WalTap, Wish};
+
+use self::transfer::Transferred;
+use crate::archives::{self, Archives};
+use crate::changes::{Parent, Selection};
+use crate::member::{Member, Sink};
+use crate::plain::Plain;
+use crate::wal::Windows;
+use crate::{
+    Compression, Error, Options, Outcome, Output, Result, SyncMethod, WalMethod, on_server,
+};
+
+const MANIFEST: &str = "backup_manifest";
+
+/// Unless told otherwise, success means that the output is whole and durable. It may still hold
+/// corrupt pages, which the outcome names.
+pub fn run(
+    options: &Options,
+    crew: &Crew,
+    governor: &Governor,
+    observer: &dyn Observer,
+) -> Result<Outcome> {
+    let interrupt = crew.pacer.interrupt();
+    let wish = Wish { kind: options.check()?, ..options.source.clone() };
+    let mut source = Source::open(&wish, interrupt, observer)?;
+    options.check_against(&mut source)?;
+    let parent =
+        options.incremental.as_ref().map(|path| Parent::read(path, &source.facts)).transpose()?;
+    source.be_watched_by(governor, observer)?;
+
+    let created_slot = match &options.slot {
+        Slot::Named(name) if options.create_slot => {
+            source.facts.open_replication(interrupt)?.create_slot(name, false)?;
+            Some((name, source.facts.target.clone().with(c"connect_timeout", "5")))
+        }
+        _ => None,
+    };
+    let outcome = take_backup(options, source, parent.as_ref(), crew, observer);
+    // A slot that nobody will use would keep WAL until the server's disk is full.
+    if let Some((name, target)) = created_slot.filter(|_| outcome.is_err())
+        && let Err(error) =
+            Replication::open(&target, &Interrupt::default()).and_then(|mut it| it.drop_slot(name))
+    {
+        observer.warn(&format!(
+            "the slot {name:?} is left on the server, and keeps WAL until it is dropped: {error}"
+        ));
+    }
+    outcome
+}
+
+fn take_backup(
+    options: &Options,
+    source: Source,
+    parent: Option<&Parent>,
+    crew: &Crew,
+    observer: &dyn Observer,
+) -> Result<Outcome> {
+    let (interrupt, is_stream) = (crew.pacer.interrupt(), source.facts.kind == Kind::Replication);
+    // Bad pages are judged by the WAL, so it is followed even if it is not kept. A stream's server
+    // may have no second connection to spare for that, and judges them itself.
+    let follows_wal = options.wal == WalMethod::Stream || !is_stream;
+    let request = Request {
+        label: &options.label,
+        fast_checkpoint: options.fast_checkpoint,
+        wait_for_archive: options.wal == WalMethod::None,
+        server_work: ServerWork {
+            skips_estimate: !options.estimate_size,
+            verifies_checksums: options.verify_checksums && (!follows_wal || parent.is_some()),
+            includes_wal: options.wal == WalMethod::Fetch,
+            compression: if let Compression::Server(asked) = &options.compression {
+                Some(asked.clone())
+            } else {
+                None
+            },
+            parent_manifest: parent.map(|parent| &parent.manifest_bytes[..]),
+            target_options: Vec::new(),
+        },
+    };
+    if let Output::Server(target) = &options.output {
+        return on_server::run(options, target, source, request, interrupt, observer);
+    }
+    let mut running = source.start(&request, observer)?;
+    let own_parent = parent.filter(|_| !is_stream);
+    let selection = own_parent
+        .map(|parent| parent.select(&mut running, interrupt, observer))
+        .transpose()?
+        .flatten();
+    observer.phase("listing the files", None);
+    let (inventory, total_bytes) =
+        running.files.list(&running.facts, options.directory(), interrupt)?;
+    inventory.warnings.iter().for_each(|warning| observer.warn(warning));
+    let job = Job {
+        options,
+        crew,
+        observer,
+        windows: Windows::new(crew.pacer.window()),
+        follows_wal,
+        own_parent,
+        selection,
+        total_bytes,
+    };
+    // Only now, so that a directory that was absent stays so after any refusal above.
+    let was_absent: Vec<_> = job.folders().filter(|folder| !folder.exists()).collect();
+    let outcome = match &options.output {
+        Output::Plain { directory, tablespace_mappings, wal_directory } => {
+            let placements = job.place_tablespaces(&inventory, tablespace_mappings);
+            let facts = &running.facts;
+            let layout = Layout::of_copy(
+                directory,
+                placements,
+                wal_directory.clone(),
+                (facts.major, &facts.control, facts.directory_mode),
+                facts.locations.as_ref().map(|it| it.data_directory.as_path()),
+            )?;
+            job.write_plain(&layout, &mut running, inventory)
+        }
+        _ => job.write_archives(&mut running, inventory),
+    };
+    if outcome.is_err() && options.clean {
+        was_absent.iter().for_each(|folder| drop(fs::remove_dir(folder)));
+    }
+    outcome
+}
+
+struct Job<'a> {
+    options: &'a Options,
+    crew: &'a Crew,
+    observer: &'a dyn Observer,
+    windows: Windows,
+    follows_wal: bool,
+    /// Nothing if the server makes the incremental files.
+    own_parent: Option<&'a Parent>,
+    selection: Option<Selection<'a>>,
+    total_bytes: u64,
+}
+
+impl Job<'_> {
+    fn folders(&self) -> impl Iterator<Item = &Path> {
+        let wal = if let Output::Plain { wal_directory, .. } = &self.options.output {
+            wal_directory.as_deref()
+        } else {
+            None
+        };
+        wal.into_iter().chain(self.options.directory())
+    }
+
+    fn open_tap(&self, running_facts: &source::Facts) -> Result<WalTap> {
+        let mut tap = WalTap::open(running_facts, &self.options.slot, self.crew.pacer.interrupt())?;
+        tap.report_interval = self.options.status_interval;
+        Ok(tap)
+    }
+
+    fn place_tablespaces(
+        &self,
+        inventory: &Inventory,
+        mappings: &[(PathBuf, PathBuf)],
+    ) -> Vec<Placement> {
+        for (old, _) in mappings
+            .iter()
+            .filter(|(old, _)| inventory.tablespaces.iter().all(|(_, from)| from != old))
+        {
+            self.observer
+                .warn(&format!("-T names {old:?}, but the cluster has no tablespace there"));
+        }
+        let place = |(oid, from): &(u32, PathBuf)| {
+            let to = mappings.iter().find(|(old, _)| old == from).map_or(from, |(_, new)| new);
+            Placement { oid: *oid, from: from.into(), to: to.into() }
+        };
+        inventory.tablespaces.iter().map(place).collect()
+    }
+
+    fn write_plain(
+        &self,
+        layout: &Layout,
+        running: &mut Running,
+        inventory: Inventory,
+    ) -> Result<Outcome> {
+        let destination = Destination::prepare_empty(layout, self.observer)?;
+        let write = |sync: &(dyn Fn(PathBuf, std::sync::Arc<fs::File>) + Sync)| {
+            let sync = if self.options.sync == SyncMethod::Fsync { sync } else { &|_, _| () };
+            let sink = Plain::new(&destination, &self.windows, sync);
+            ["pg_wal", "pg_wal/archive_status"]
+                .iter()
+                .try_for_each(|path| destination.make_directory(path.as_ref()))?;
+            let transferred = self.transfer(&sink, running, inventory)?;
+            self.observer.phase("making it durable", None);
+            transferred
+                .manifest
+                .iter()
+                .try_for_each(|bytes| put(&sink, MANIFEST, bytes, running))?;
+            self.windows.drain().map_err(destination.failed("write into", Path::new("")))?;
+            destination.sync_directories(sync)?;
+            Ok(transferred)
+        };
+        let written = quietio::with_syncers(
+            |path, cause| destination.failed("sync", &path)(cause).into(),
+            write,
+        );
+        let outcome = written.and_then(|transferred: Transferred| {
+            if self.options.sync == SyncMethod::Syncfs {
+                destination.sync_filesystems()?;
+            }
+            destination.finish(&transferred.control_bytes)?;
+            Ok::<_, Error>(transferred.outcome)
+        });
+        if outcome.is_err()
+            && self.options.clean
+            && let Err(error) = destination.abandon()
+        {
+            self.observer.warn(&format!("could not remove the unfinished backup: {error}"));
+        }
+        outcome
+    }
+
+    /// pg_control ends the data directory's archive, and the manifest gets its name last of all.
+    fn write_archives(&self, running: &mut Running, inventory: Inventory) -> Result<Outcome> {
+        let (directory, mode, mut created) =
+            (self.options.directory(), running.facts.directory_mode, Vec::new());
+        let write = || {
+            directory
+                .map(|path| {
+                    quietio::create_directories(path, mode).map_err(Error::file("create", path))
+                })
+                .transpose()?;
+            let archives = Archives::create(
+                self.options,
+                &inventory.tablespaces,
+                mode,
+                &self.windows,
+                &mut created,
+            )?;
+            let Transferred { outcome, manifest, control_bytes } =
+                self.transfer(&archives, running, inventory)?;
+            self.observer.phase("making it durable", None);
+            if let Some(bytes) = manifest.as_ref().filter(|_| directory.is_none()) {
+                put(&archives, MANIFEST, bytes, running)?;
+            }
+            put(&archives, control::PATH, &control_bytes, running)?;
+            archives.finish()?;
+            let Some(directory) = directory else { return Ok(outcome) };
+            if let Some(bytes) = manifest {
+                let (path, draft) =
+                    (directory.join(MANIFEST), directory.join(format!("{MANIFEST}.tmp")));
+                let mut file = archives::create(&draft, mode, &mut created)?;
+                let written = file.write_all(&bytes).and_then(|()| file.sync_all());
+                written
+                    .and_then(|()| fs::rename(&draft, &path))
+                    .map_err(Error::file("write", &path))?;
+                created.push(path);
+            }
+            quietio::sync_directory(directory).map_err(Error::file("sync", directory))?;
+            Ok(outcome)
+        };
+        let outcome = write();
+        if outcome.is_err() && self.options.clean {
+            created.iter().for_each(|path| drop(fs::remove_file(path)));
+        }
+        outcome
+    }
+}
+
+fn put(sink: &impl Sink, path: &str, bytes: &[u8], running: &Running) -> Result<()> {
+    sink.put_whole(
+        &Member::whole(FileInfo::added(path, Some(bytes.len() as u64), &running.facts)),
+        bytes,
+    )
+}

@@ -1,0 +1,82 @@
+//! What the role may do, and the SQL that would let it do more.
+
+use crate::error::attempt;
+use crate::{Error, Result, Server};
+
+const FILE_FUNCTIONS: [&str; 3] = [
+    "pg_ls_dir(text, boolean, boolean)",
+    "pg_stat_file(text, boolean)",
+    "pg_read_binary_file(text, bigint, bigint, boolean)",
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    Replication,
+    /// Learning where the server's files are.
+    Settings,
+    StartAndStop,
+    ReadFiles,
+}
+
+pub struct Privileges {
+    /// Both are quoted for SQL.
+    pub role: String,
+    database: String,
+    /// Each with the statement that grants it.
+    missing: Vec<(Need, String)>,
+}
+
+impl Server {
+    /// Also refuses a server that no role could back up.
+    pub fn privileges(&mut self) -> Result<Privileges> {
+        let start_and_stop = if self.major.0 >= 15 {
+            ["pg_backup_start(text, boolean)", "pg_backup_stop(boolean)"]
+        } else {
+            ["pg_start_backup(text, boolean, boolean)", "pg_stop_backup(boolean, boolean)"]
+        };
+        let functions = [&start_and_stop[..], &FILE_FUNCTIONS].concat();
+        let sql = "SELECT current_setting('wal_level') = 'minimal', quote_ident(current_user), quote_ident(current_database()),
+                rolsuper OR rolreplication, pg_has_role('pg_read_all_settings', 'USAGE'),
+                has_function_privilege($1, 'EXECUTE'), has_function_privilege($2, 'EXECUTE'), has_function_privilege($3, 'EXECUTE'),
+                has_function_privilege($4, 'EXECUTE'), has_function_privilege($5, 'EXECUTE')
+            FROM pg_roles WHERE rolname = current_user";
+        let (minimal, role, database, held) = attempt("check the role's privileges", || {
+            let row = self.connection.query(sql, &functions)?.only()?;
+            let held = (3..10).map(|column| row.flag(column)).collect::<pgclient::Result<Vec<_>>>();
+            Ok((row.flag(0)?, row.text(1)?, row.text(2)?, held?))
+        })?;
+        if minimal {
+            return Err(Error::Unfit {
+                problem: "wal_level is minimal, which leaves out WAL that an online backup needs"
+                    .into(),
+                hint: "set wal_level = replica and max_wal_senders above 0, and restart the server",
+            });
+        }
+        let execute = |need, name| (need, format!("GRANT EXECUTE ON FUNCTION {name} TO {role};"));
+        let all = [
+            (Need::Replication, format!("ALTER ROLE {role} REPLICATION;")),
+            (Need::Settings, format!("GRANT pg_read_all_settings TO {role};")),
+        ]
+        .into_iter()
+        .chain(start_and_stop.map(|name| execute(Need::StartAndStop, name)))
+        .chain(FILE_FUNCTIONS.map(|name| execute(Need::ReadFiles, name)));
+        let missing = all.zip(held).filter(|(_, held)| !held).map(|(grant, _)| grant).collect();
+        Ok(Privileges { role, database, missing })
+    }
+}
+
+impl Privileges {
+    /// Names all that is missing at once, so that one round of grants is enough.
+    pub fn require(&self, needs: &[Need]) -> Result<()> {
+        let missing = self.missing.iter().filter(|(need, _)| needs.contains(need));
+        let grants: Vec<_> = missing.map(|(_, grant)| format!("  {grant}")).collect();
+        if grants.is_empty() {
+            return Ok(());
+        }
+        Err(Error::Privileges {
+            role: self.role.clone(),
+            database: self.database.clone(),
+            grants: grants.join("\n"),
+        })
+    }
+}

@@ -1,0 +1,200 @@
+//! A replication connection, which is all that a role with only REPLICATION may have.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use pgclient::{BaseBackup, Connection, Target, WalStream};
+use pgformat::control::ControlFile;
+use pgformat::{Lsn, Major, Timeline};
+use quietio::Interrupt;
+
+use crate::error::attempt;
+use crate::{Error, Locations, Result};
+
+pub struct Replication {
+    connection: Connection,
+    /// Narrowed to the host that answered.
+    pub target: Target,
+    pub major: Major,
+    pub system_identifier: u64,
+    /// The newest, as of connecting.
+    pub timeline: Timeline,
+}
+
+/// For replication commands, which know no backslash escapes.
+pub fn quote_literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+fn quote_name(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// The password file lists a replication role under the database `replication`, or under a real one.
+fn connect(target: &Target, interrupt: &Interrupt) -> pgclient::Result<Connection> {
+    let target = target.clone().with(c"replication", "true").with(c"client_encoding", "SQL_ASCII");
+    match Connection::open(&target.clone().with_database(b"replication"), interrupt.flag()) {
+        Err(pgclient::Error::NeedsPassword(_)) => Connection::open(&target, interrupt.flag()),
+        outcome => outcome,
+    }
+}
+
+/// Whether the server wants a password that nothing supplies.
+pub fn needs_password(target: &Target, interrupt: &Interrupt) -> bool {
+    matches!(connect(target, interrupt), Err(pgclient::Error::NeedsPassword(_)))
+}
+
+/// A size as SHOW prints it.
+fn size_in_bytes(text: &str) -> Option<u64> {
+    let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+    let power = ["", "kB", "MB", "GB", "TB"].iter().position(|&known| known == unit)?;
+    number.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
+}
+
+impl Replication {
+    pub fn open(target: &Target, interrupt: &Interrupt) -> Result<Self> {
+        let mut connection = connect(target, interrupt).map_err(|error| match error {
+            pgclient::Error::Connect(message) | pgclient::Error::NeedsPassword(message) => {
+                Error::Replication(message)
+            }
+            other => Error::server("open a replication connection")(other),
+        })?;
+        let major = Major::from_server_version_num(connection.server_version_num())?;
+        attempt("identify the server", move || {
+            let row = connection.query("IDENTIFY_SYSTEM", &[])?.only()?;
+            Ok(Replication {
+                target: connection.pinned(target),
+                major,
+                system_identifier: row.parse(0)?,
+                timeline: Timeline(row.parse(1)?),
+                connection,
+            })
+        })
+    }
+
+    pub fn version_num(&self) -> u32 {
+        self.connection.server_version_num()
+    }
+
+    pub fn connection_settings(&self) -> Vec<(String, Vec<u8>)> {
+        self.connection.settings()
+    }
+
+    fn show_bytes(&mut self, setting: &'static str) -> Result<Vec<u8>> {
+        attempt("read the server's settings", || {
+            Ok(self.connection.query(&format!("SHOW {setting}"), &[])?.only()?.bytes(0)?.to_vec())
+        })
+    }
+
+    pub fn show(&mut self, setting: &'static str) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.show_bytes(setting)?).into_owned())
+    }
+
+    /// Nothing if the role may not know.
+    pub fn locations(&mut self) -> Option<Locations> {
+        let mut path = |setting| Some(OsStr::from_bytes(&self.show_bytes(setting).ok()?).into());
+        Some(Locations {
+            data_directory: path("data_directory")?,
+            config_file: path("config_file")?,
+            hba_file: path("hba_file")?,
+            ident_file: path("ident_file")?,
+        })
+    }
+
+    /// What pg_control must hold, which a BASE_BACKUP sends only at its end. The position of the
+    /// checkpoint is not known.
+    pub fn expected_control(&mut self) -> Result<ControlFile> {
+        let mut size = |setting| {
+            let text = self.show(setting)?;
+            size_in_bytes(&text).filter(|&bytes| bytes > 0).ok_or_else(|| {
+                let cause = pgclient::Error::Protocol(format!("{setting} is {text:?}"));
+                Error::server("read the server's settings")(cause)
+            })
+        };
+        let block_size = size("block_size")?;
+        let control = ControlFile {
+            block_size: block_size as u32,
+            segment_blocks: (size("segment_size")? / block_size) as u32,
+            wal_block_size: size("wal_block_size")? as u32,
+            wal_segment_size: size("wal_segment_size")? as u32,
+            data_checksums: self.show("data_checksums")? == "on",
+            system_identifier: self.system_identifier,
+            catalog_version: self.major.catalog_version()?,
+            checkpoint_redo: Lsn(0),
+            timeline: self.timeline,
+        };
+        control.check_sizes()?;
+        Ok(control)
+    }
+
+    /// The slot keeps all WAL since the last checkpoint.
+    pub fn create_slot(&mut self, name: &str, temporary: bool) -> Result<()> {
+        let (name, kind) = (quote_name(name), if temporary { "TEMPORARY" } else { "" });
+        let command = format!("CREATE_REPLICATION_SLOT {name} {kind} PHYSICAL RESERVE_WAL");
+        attempt("create a replication slot", || self.connection.query(&command, &[]).map(drop))
+    }
+
+    /// Waits for whoever still uses it.
+    pub fn drop_slot(&mut self, name: &str) -> Result<()> {
+        let command = format!("DROP_REPLICATION_SLOT {} WAIT", quote_name(name));
+        attempt("drop the replication slot", || self.connection.query(&command, &[]).map(drop))
+    }
+
+    /// The first timeline has none.
+    pub fn timeline_history(&mut self, timeline: Timeline) -> Result<Option<Vec<u8>>> {
+        if timeline == Timeline(1) {
+            return Ok(None);
+        }
+        attempt("fetch the timeline's history", || {
+            let rows = self.connection.query(&format!("TIMELINE_HISTORY {}", timeline.0), &[])?;
+            Ok(Some(rows.only()?.bytes(1)?.to_vec()))
+        })
+    }
+
+    pub fn stream(
+        &mut self,
+        slot: Option<&str>,
+        timeline: Timeline,
+        position: Lsn,
+    ) -> Result<WalStream<'_>> {
+        let slot = slot.map_or(String::new(), |name| format!("SLOT {}", quote_name(name)));
+        let command = format!("START_REPLICATION {slot} PHYSICAL {position} TIMELINE {timeline}");
+        attempt("start streaming WAL", || WalStream::start(&mut self.connection, &command))
+    }
+
+    pub fn upload_manifest(&mut self, manifest: &[u8]) -> Result<()> {
+        attempt("send the earlier manifest", || self.connection.upload_manifest(manifest))
+    }
+
+    /// Waits for the checkpoint. Returns where the backup starts, and the OID, location and
+    /// estimated size of each archive to come. The data directory's is last, and has only a size.
+    pub fn base_backup(self, options: &str) -> Result<(BaseBackup, Lsn, Timeline, Vec<Archive>)> {
+        attempt("start the backup", || {
+            let (stream, start, rows) =
+                BaseBackup::start(self.connection, &format!("BASE_BACKUP {options}"))?;
+            let archive = |row: pgclient::Row| {
+                let tablespace = (!row.is_null(0))
+                    .then(|| Ok((row.parse(0)?, OsStr::from_bytes(row.bytes(1)?).into())));
+                let kilobytes: u64 = if row.is_null(2) { 0 } else { row.parse(2)? };
+                Ok((tablespace.transpose()?, kilobytes.saturating_mul(1024)))
+            };
+            let archives = rows.into_iter().map(archive).collect::<pgclient::Result<_>>()?;
+            Ok((stream, start.parse(0)?, Timeline(start.parse(1)?), archives))
+        })
+    }
+}
+
+type Archive = (Option<(u32, PathBuf)>, u64);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_the_server_shows_them() {
+        let sizes = ["8192", "16MB", "1GB", "48kB", "", "1XB", "99999999999TB"].map(size_in_bytes);
+        assert_eq!(sizes[..4], [8192, 16 << 20, 1 << 30, 48 << 10].map(Some));
+        assert_eq!(sizes[4..], [None; 3]);
+    }
+}

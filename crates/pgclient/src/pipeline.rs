@@ -1,0 +1,63 @@
+//! Prepared statements that are sent without waiting for the answers to earlier ones.
+
+use std::ffi::{CStr, c_int};
+use std::ptr;
+
+use pq_sys as pq;
+use pq_sys::ExecStatusType as Status;
+
+use crate::connection::c_string;
+use crate::{Answer, Connection, Error, Result};
+
+const BINARY: c_int = 1;
+
+/// Each statement is a transaction of its own, so one that fails leaves the others alone.
+pub struct Pipeline(Connection);
+
+impl Pipeline {
+    pub fn enter(connection: Connection) -> Result<Self> {
+        // SAFETY: the connection is live.
+        match unsafe { pq::PQenterPipelineMode(connection.raw()) } {
+            1 => Ok(Pipeline(connection)),
+            _ => Err(connection.lost()),
+        }
+    }
+
+    /// The parameters are text, and the answer will be binary.
+    pub fn send(&mut self, statement: &CStr, parameters: &[String]) -> Result<()> {
+        let values = parameters.iter().map(|value| c_string(value.as_str()));
+        let values = values.collect::<Result<Vec<_>>>()?;
+        let pointers: Vec<_> = values.iter().map(|value| value.as_ptr()).collect();
+        let (raw, count) = (self.0.raw(), pointers.len() as c_int);
+        // SAFETY: the connection is live, and the strings outlive the call.
+        let sent = unsafe {
+            pq::PQsendQueryPrepared(
+                raw,
+                statement.as_ptr(),
+                count,
+                pointers.as_ptr(),
+                ptr::null(),
+                ptr::null(),
+                BINARY,
+            ) == 1
+                && pq::PQpipelineSync(raw) == 1
+        };
+        if sent { Ok(()) } else { Err(self.0.lost()) }
+    }
+
+    /// The answer to the oldest statement. Only after [`Error::Refused`] can there be more.
+    pub fn receive(&mut self) -> Result<Answer> {
+        let missing = || Error::Protocol("a statement had no answer".into());
+        let answer = self.0.next_answer()?.ok_or_else(missing)?;
+        let mut read_to_the_end = || match (self.0.next_answer()?, self.0.next_answer()?) {
+            (None, Some(end)) if end.status() == Status::PGRES_PIPELINE_SYNC => Ok(()),
+            _ => Err(Error::Lost("its answers are out of step".into())),
+        };
+        match (answer.status(), read_to_the_end()) {
+            (Status::PGRES_TUPLES_OK, ended) => ended.map(|()| answer),
+            (_, Ok(())) => Err(answer.error()),
+            (_, Err(Error::Interrupted)) => Err(Error::Interrupted),
+            (_, Err(_)) => Err(Error::Lost(answer.error().to_string())),
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! pg_basebackup's flags, and ours beside them.
+
+use std::path::PathBuf;
+
+use basebackup::{Codec, Compression, ServerCompression};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{ArgAction, Args, ValueEnum};
+use pacing::remote::Ceiling;
+
+use super::combine::{Checksums, SyncMethod, checksums};
+use super::{CONNECTION, Connection, Pacing, Source, ceiling, label, tablespace_mapping};
+
+#[derive(Args)]
+#[command(version, args_override_self = true, infer_long_args = true)]
+#[command(mut_arg("max_rate", |flag| flag.short('r').value_parser(rate_in_kilobytes)))]
+pub struct BaseBackup {
+    /// The new directory, absent or empty; - is standard output, for the tar format
+    #[arg(long, short = 'D', value_name = "DIRECTORY", required_unless_present = "target")]
+    pub pgdata: Option<PathBuf>,
+    #[arg(long, short = 'F', value_enum, default_value = "plain")]
+    pub format: Format,
+    /// Take only the changes since the backup of this manifest
+    #[arg(long, short, value_name = "OLDMANIFEST")]
+    pub incremental: Option<PathBuf>,
+    /// Set the copy up as a standby of this server
+    #[arg(long, short = 'R')]
+    pub write_recovery_conf: bool,
+    /// Have the server keep the backup: server:/PATH, or blackhole
+    #[arg(long, short, value_name = "TARGET[:DETAIL]")]
+    pub target: Option<String>,
+    /// Put the tablespace at OLD at NEW; write \= for an = in a path
+    #[arg(long, short = 'T', value_name = "OLD=NEW", value_parser = OsStringValueParser::new().try_map(tablespace_mapping))]
+    pub tablespace_mapping: Vec<(PathBuf, PathBuf)>,
+    /// Put pg_wal here, and link to it
+    #[arg(long, value_name = "DIRECTORY")]
+    pub waldir: Option<PathBuf>,
+    #[arg(long, short = 'X', value_enum, value_name = "METHOD", default_value = "stream")]
+    pub wal_method: WalMethod,
+    /// Compress tar output with gzip
+    #[arg(long, short = 'z', overrides_with = "compress")]
+    pub gzip: bool,
+    /// [client-|server-]gzip, lz4 or zstd, with :LEVEL or :level=N; or none
+    #[arg(long, short = 'Z', value_name = "METHOD[:DETAIL]", value_parser = Compress::parse)]
+    pub compress: Option<Compress>,
+    #[arg(long, short, value_enum, default_value = "spread")]
+    pub checkpoint: Checkpoint,
+    /// Create the slot that --slot names
+    #[arg(long, short = 'C')]
+    pub create_slot: bool,
+    #[arg(long, short, value_parser = label, default_value = "pg_basebackup base backup")]
+    pub label: String,
+    /// Leave what a failed run wrote
+    #[arg(long, short)]
+    pub no_clean: bool,
+    /// Do not wait for the output to be durable
+    #[arg(long, short = 'N')]
+    pub no_sync: bool,
+    /// Show progress
+    #[arg(long, short = 'P', conflicts_with = "no_estimate_size")]
+    pub progress: bool,
+    /// Stream the WAL through this replication slot
+    #[arg(long, short = 'S', value_name = "NAME", conflicts_with = "no_slot")]
+    pub slot: Option<String>,
+    /// Say which source is used, each step, and a summary
+    #[arg(long, short, action = ArgAction::Count)]
+    pub verbose: u8,
+    /// CRC32C, SHA224, SHA256, SHA384, SHA512 or NONE [default: CRC32C]
+    #[arg(long, value_name = "ALGORITHM", value_parser = checksums, conflicts_with = "no_manifest")]
+    pub manifest_checksums: Option<Checksums>,
+    /// Write every name in the manifest in hexadecimal
+    #[arg(long, conflicts_with = "no_manifest")]
+    pub manifest_force_encode: bool,
+    /// Do not have the server add up its files' sizes first
+    #[arg(long)]
+    pub no_estimate_size: bool,
+    /// Write no backup_manifest
+    #[arg(long)]
+    pub no_manifest: bool,
+    /// Create no temporary replication slot
+    #[arg(long)]
+    pub no_slot: bool,
+    /// Do not check the pages
+    #[arg(long)]
+    pub no_verify_checksums: bool,
+    /// Sync each file, or each whole filesystem
+    #[arg(long, value_enum, value_name = "METHOD", default_value = "fsync")]
+    pub sync_method: SyncMethod,
+    /// Seconds between the WAL stream's reports; 0 reports only when the server asks
+    #[arg(long, short, value_name = "SECONDS", default_value = "10")]
+    pub status_interval: u32,
+    /// How to read the cluster's files
+    #[arg(long, value_enum, default_value = "auto")]
+    pub source: Source,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten, next_help_heading = CONNECTION)]
+    pub connection: Connection,
+    #[command(flatten)]
+    pub pacing: Pacing,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    #[value(alias = "p")]
+    Plain,
+    #[value(alias = "t")]
+    Tar,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum WalMethod {
+    #[value(alias = "n")]
+    None,
+    #[value(alias = "f")]
+    Fetch,
+    #[value(alias = "s")]
+    Stream,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Checkpoint {
+    Fast,
+    Spread,
+}
+
+#[derive(Clone)]
+pub struct Compress {
+    /// Nothing if no side was named.
+    on_server: Option<bool>,
+    codec: Option<Codec>,
+    detail: Option<String>,
+}
+
+/// pg_basebackup takes a bare number as kilobytes a second.
+fn rate_in_kilobytes(text: &str) -> Result<Ceiling, &'static str> {
+    ceiling(&if text.trim().parse::<f64>().is_ok() {
+        format!("{}kB", text.trim())
+    } else {
+        text.into()
+    })
+}
+
+impl Compress {
+    pub const GZIP: Compress = Compress { on_server: None, codec: Some(Codec::Gzip), detail: None };
+
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        let text = text.trim().to_lowercase();
+        let (on_server, text) = match (text.strip_prefix("server-"), text.strip_prefix("client-")) {
+            (Some(rest), _) => (Some(true), rest),
+            (_, Some(rest)) => (Some(false), rest),
+            _ => (None, &text[..]),
+        };
+        let (name, detail) = match (text.parse::<i32>(), text.split_once(':')) {
+            (Ok(0), _) => ("none", None),
+            (Ok(_), _) => ("gzip", Some(text)),
+            (_, Some((name, detail))) => (name, Some(detail)),
+            (_, None) => (text, None),
+        };
+        let codec =
+            [Codec::Gzip, Codec::Lz4, Codec::Zstd].into_iter().find(|codec| codec.name() == name);
+        if codec.is_none() && !(name == "none" && detail.is_none_or(|level| level == "0")) {
+            return Err("expected gzip, lz4, zstd or none");
+        }
+        Ok(Compress { on_server, codec, detail: detail.map(str::to_owned) })
+    }
+
+    pub fn resolve(&self, has_target: bool) -> Result<Compression, String> {
+        let Some(codec) = self.codec else { return Ok(Compression::None) };
+        let asked = ServerCompression { codec, detail: self.detail.clone() };
+        if self.on_server.unwrap_or(has_target) {
+            return Ok(Compression::Server(asked));
+        }
+        let levels = match codec {
+            Codec::Gzip => -1..=9,
+            // The higher ones are another algorithm.
+            Codec::Lz4 => 0..=2,
+            Codec::Zstd => -131_072..=22,
+        };
+        for option in asked.detail.iter().flat_map(|detail| detail.split(',')) {
+            let (keyword, value) = option.split_once('=').unwrap_or(("level", option));
+            match (keyword, value.parse::<i32>()) {
+                ("level", Ok(level)) if levels.contains(&level) => {}
+                ("level", Ok(_)) => {
+                    return Err(format!(
+                        "{} has levels {} to {} here",
+                        codec.name(),
+                        levels.start(),
+                        levels.end()
+                    ));
+                }
+                // Every method is shared among the workers of -j.
+                ("workers", Ok(0..)) if codec == Codec::Zstd => {}
+                _ => return Err(format!("the option {option:?} is not supported on the client")),
+            }
+        }
+        Ok(Compression::Client { codec, level: asked.level() })
+    }
+}

@@ -1,0 +1,115 @@
+//! Reading in two steps. One thread orders each task's ranges ahead of the workers, so that a
+//! distant server is never waiting for its next question. A worker then takes the bytes.
+
+use std::sync::Arc;
+
+use cluster::{Answer, Reading};
+
+use crate::files::Content;
+use crate::{Files, OpenFile, PageChecker, Result, Suspect};
+
+pub struct Range {
+    pub file: Arc<OpenFile>,
+    pub offset: u64,
+    pub length: usize,
+}
+
+pub struct Order<'a> {
+    files: &'a Files,
+    /// Each with its bytes, if they came from a stream.
+    ranges: std::vec::IntoIter<(Range, Option<Vec<u8>>)>,
+    reading: Option<Reading>,
+    answer: Option<Answer>,
+    next_row: usize,
+}
+
+#[derive(Default)]
+pub struct Read {
+    /// Short at the end of the file, and nothing if it has vanished. The rest is filled with zeros.
+    pub length: Option<usize>,
+    /// A relation was cut meanwhile, and replay will truncate it too.
+    pub has_shrunk: bool,
+    pub suspects: Vec<Suspect>,
+}
+
+impl Range {
+    fn is_remote(&self) -> bool {
+        matches!(self.file.content, Content::Remote) && self.length > 0
+    }
+}
+
+impl Files {
+    /// A stream's file must be ordered from start to end, a piece at a time.
+    pub fn order(&self, ranges: Vec<Range>) -> Result<Order<'_>> {
+        let remote = || ranges.iter().filter(|range| range.is_remote());
+        let reading = match self {
+            Files::Sql(directory) if remote().next().is_some() => Some(directory.begin_reading(
+                remote().map(|range| (&range.file.info.path.0[..], range.offset, range.length)),
+            )),
+            _ => None,
+        };
+        let with_bytes = |range: Range| match (self, &range.file.content) {
+            (Files::Stream(stream), Content::Arriving(pieces)) => {
+                let bytes = pieces.recv().map_err(|_| stream.failure())?;
+                assert_eq!(bytes.len(), range.length, "a stream is ordered in whole pieces");
+                Ok((range, Some(bytes)))
+            }
+            _ => Ok((range, None)),
+        };
+        let ranges = ranges.into_iter().map(with_bytes).collect::<Result<Vec<_>>>()?;
+        Ok(Order { files: self, ranges: ranges.into_iter(), reading, answer: None, next_row: 0 })
+    }
+}
+
+impl Order<'_> {
+    /// Takes the next range, whose length `bytes` has. A relation's pages go through `checker`.
+    pub fn read(&mut self, bytes: &mut [u8], checker: Option<&PageChecker<'_>>) -> Result<Read> {
+        let (range, arrived) = self.ranges.next().expect("each range is read once");
+        assert_eq!(bytes.len(), range.length, "ranges are read as they were ordered");
+        let length = self.fill(&range, arrived, bytes)?;
+        let mut read = Read { length, ..Read::default() };
+        let Some(relation) = range.file.info.relation else { return Ok(read) };
+        read.has_shrunk = length < Some(bytes.len());
+        let reread = |page: &mut [u8], offset| {
+            let again = Range { file: Arc::clone(&range.file), offset, length: page.len() };
+            read.has_shrunk |= self.files.order(vec![again])?.read(page, None)?.has_shrunk;
+            Ok(())
+        };
+        if let Some(checker) = checker {
+            let reread = (!matches!(self.files, Files::Stream(_))).then_some(reread);
+            read.suspects = checker.check(relation, range.offset, bytes, reread)?;
+        }
+        Ok(read)
+    }
+
+    fn fill(
+        &mut self,
+        range: &Range,
+        arrived: Option<Vec<u8>>,
+        bytes: &mut [u8],
+    ) -> Result<Option<usize>> {
+        let mut copy = |from: &[u8]| {
+            let length = from.len().min(bytes.len());
+            bytes[..length].copy_from_slice(&from[..length]);
+            length
+        };
+        let length = match &range.file.content {
+            Content::Held(whole) => Some(copy(&whole[range.offset as usize..])),
+            Content::Arriving(_) => arrived.map(|piece| copy(&piece)),
+            Content::Remote if !range.is_remote() => Some(0),
+            Content::Remote => {
+                if let Some(reading) = self.reading.take() {
+                    self.answer = Some(reading.wait()?);
+                }
+                self.next_row += 1;
+                self.answer.as_ref().expect("it was ordered").value(self.next_row - 1, 0).map(copy)
+            }
+            Content::Local(file) => Some(
+                file.read_at(bytes, range.offset)
+                    .map_err(self.files.failed("read", &range.file.info))?,
+            ),
+        };
+        bytes[length.unwrap_or(0)..].fill(0);
+        Ok(length)
+    }
+}

@@ -1,0 +1,172 @@
+//! A backup's start and stop.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use cluster::{Server, Session};
+use jiff::Timestamp;
+use pgformat::control::ControlFile;
+use pgformat::label::BackupLabel;
+use pgformat::{Lsn, Major, Timeline};
+use quietio::{Interrupt, Observer};
+
+use crate::choice::Way;
+use crate::stream::Stream;
+use crate::{Error, Facts, Files, Result, ServerWork, Source};
+
+const SLOT_ADVANCE_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Request<'a> {
+    pub label: &'a str,
+    pub fast_checkpoint: bool,
+    /// For a backup that will have no WAL of its own.
+    pub wait_for_archive: bool,
+    /// Only the replication source heeds it.
+    pub server_work: ServerWork<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Start {
+    pub major: Major,
+    pub control: ControlFile,
+    pub timeline: Timeline,
+    pub lsn: Lsn,
+}
+
+/// The parts are apart so that one thread can copy while another keeps the session alive.
+pub struct Running {
+    pub facts: Facts,
+    pub start: Start,
+    /// By the server's clock, unless the source is a stream.
+    pub started_at: Timestamp,
+    pub files: Files,
+    pub handle: Handle,
+}
+
+/// Dropping it ends the backup.
+pub enum Handle {
+    Session { session: Session, wait_for_archive: bool },
+    Stream(Option<Server>),
+}
+
+pub struct Ended {
+    pub lsn: Lsn,
+    /// By the same clock as the start.
+    pub at: Timestamp,
+    pub backup_label: Vec<u8>,
+    /// Empty from a stream.
+    pub tablespace_map: Vec<u8>,
+    pub control_bytes: Vec<u8>,
+}
+
+impl Source {
+    /// Waits for a checkpoint.
+    pub fn start(self, request: &Request<'_>, observer: &dyn Observer) -> Result<Running> {
+        let Source { mut facts, way } = self;
+        let pace = if request.fast_checkpoint { "fast" } else { "spread" };
+        observer.phase(&format!("waiting for a {pace} checkpoint"), None);
+        let (lsn, started_at, files, handle) = match way {
+            Way::Session(mut session, files) => {
+                let (lsn, at) = session.start(request.label, request.fast_checkpoint)?;
+                let directory = files.directory().expect("it is no stream");
+                (_, facts.control) = directory.control_file(facts.major)?;
+                let wait_for_archive = request.wait_for_archive;
+                (lsn, at, *files, Handle::Session { session, wait_for_archive })
+            }
+            Way::Stream(replication, server) => {
+                let (stream, lsn, timeline) = Stream::start(replication, request, &facts)?;
+                facts.control.timeline = timeline;
+                (lsn, Timestamp::now(), Files::Stream(stream), Handle::Stream(server))
+            }
+        };
+        let start = Start {
+            major: facts.major,
+            control: facts.control,
+            timeline: facts.control.timeline,
+            lsn,
+        };
+        Ok(Running { facts, start, started_at, files, handle })
+    }
+}
+
+impl Handle {
+    pub fn server(&mut self) -> Option<&mut Server> {
+        match self {
+            Handle::Session { session, .. } => Some(&mut session.server),
+            Handle::Stream(server) => server.as_mut(),
+        }
+    }
+
+    /// Runs `copy` on another thread, and meanwhile lets the server recycle the WAL before `received`.
+    pub fn during<T: Send, E: Send + From<Error>>(
+        &mut self,
+        received: &AtomicU64,
+        interrupt: &Interrupt,
+        copy: impl FnOnce() -> std::result::Result<T, E> + Send,
+    ) -> std::result::Result<T, E> {
+        let Handle::Session { session, .. } = self else { return copy() };
+        std::thread::scope(|scope| {
+            let (running, ended) = mpsc::channel::<()>();
+            let copied = scope.spawn(move || {
+                let _running = running;
+                copy()
+            });
+            let kept_alive = interrupt.raise_if_failed(|| {
+                while ended.recv_timeout(SLOT_ADVANCE_INTERVAL)
+                    == Err(mpsc::RecvTimeoutError::Timeout)
+                {
+                    session.release_wal_before(Lsn(received.load(Ordering::Relaxed)))?;
+                }
+                Ok(())
+            });
+            let copied = copied.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            match kept_alive {
+                Ok(()) | Err(Error::Interrupted(_)) if copied.is_err() => copied,
+                kept_alive => kept_alive.map_err(E::from).and(copied),
+            }
+        })
+    }
+
+    /// Every file must have been read.
+    pub fn stop(&mut self, files: &Files, start: Start) -> Result<Ended> {
+        let ended = match (self, files) {
+            (_, Files::Stream(stream)) => stream.end()?,
+            (Handle::Session { session, wait_for_archive }, files) => {
+                // Last, because a standby's backup is consistent only from the point that this copy names.
+                let (control_bytes, _) =
+                    files.directory().expect("it is no stream").control_file(start.major)?;
+                let cluster::Stopped { lsn, at, backup_label, tablespace_map } =
+                    session.stop(*wait_for_archive)?;
+                Ended { lsn, at, backup_label, tablespace_map, control_bytes }
+            }
+            (Handle::Stream(_), _) => unreachable!("the handle and the files come from one start"),
+        };
+        let label = BackupLabel::parse(&ended.backup_label)?;
+        if (label.start_lsn, label.timeline) != (start.lsn, start.timeline) {
+            return Err(Error::ServerChanged);
+        }
+        let control = ControlFile::parse(&ended.control_bytes, start.major)?;
+        let ControlFile { checkpoint_redo, timeline, .. } = control;
+        if control != (ControlFile { checkpoint_redo, timeline, ..start.control }) {
+            return Err(Error::Unfit {
+                problem: "pg_control does not agree with what the server said of itself".into(),
+                hint: "for a beta or a fork of PostgreSQL, use --source local or --source sql",
+            });
+        }
+        Ok(ended)
+    }
+}
+
+/// When work runs side by side, one part's failure interrupts the other. This gives the cause.
+pub fn both<A, B, E>(
+    first: std::result::Result<A, E>,
+    second: std::result::Result<B, E>,
+    is_interruption: impl Fn(&E) -> bool,
+) -> std::result::Result<(A, B), E> {
+    match (first, second) {
+        (Ok(first), Ok(second)) => Ok((first, second)),
+        (Err(first), Err(cause)) if is_interruption(&first) => Err(cause),
+        (Err(cause), _) | (_, Err(cause)) => Err(cause),
+    }
+}

@@ -1,0 +1,298 @@
+//! Follows the WAL while the files are copied. It is never paced: falling behind would make the
+//! server keep more and more of it.
+//!
+//! Every record is checked on the way, so that a backup whose WAL cannot be replayed fails.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use cluster::{Message, Replication, WalStream};
+use jiff::{SignedDuration, Timestamp};
+use pgformat::manifest::WalRange;
+use pgformat::wal::{self, Record, WalReader};
+use pgformat::{Lsn, Timeline};
+use quietio::Interrupt;
+use repo::{RawPath, Tablespace};
+
+use crate::{Error, Facts, FirstTouches, Kind, Result, Start};
+
+const ACTION: &str = "stream the backup's WAL";
+
+/// What the stream and the rest of the backup know of each other.
+pub struct WalProgress {
+    pub received: AtomicU64,
+    /// The stream ends once it has passed this.
+    pub stop: OnceLock<Lsn>,
+}
+
+impl WalProgress {
+    pub fn new(start: Start) -> Self {
+        WalProgress { received: AtomicU64::new(start.lsn.0), stop: OnceLock::new() }
+    }
+}
+
+/// Takes the files of pg_wal, one at a time.
+pub trait WalSink {
+    type Error: From<Error>;
+
+    fn history(&mut self, name: &str, text: &[u8]) -> std::result::Result<(), Self::Error>;
+    fn begin_segment(&mut self, name: &str) -> std::result::Result<(), Self::Error>;
+    fn append(&mut self, bytes: &[u8]) -> std::result::Result<(), Self::Error>;
+    /// Recovery takes only segments of full size, and reads zeros as the end of the WAL.
+    fn end_segment(&mut self, missing_bytes: u64) -> std::result::Result<(), Self::Error>;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Slot {
+    /// The session's own, or else one that goes with the stream's connection.
+    Temporary,
+    Named(String),
+    None,
+}
+
+/// A replication connection that is ready to stream.
+pub struct WalTap {
+    pub replication: Replication,
+    slot: Option<String>,
+    /// A stream that moves its slot could be chosen as the standby that every commit waits for.
+    may_move_slot: bool,
+    /// Nothing to report only when the server asks.
+    pub report_interval: Option<Duration>,
+}
+
+pub struct Followed {
+    /// Oldest first.
+    pub ranges: Vec<WalRange>,
+    pub created_tablespaces: Vec<Tablespace>,
+    pub first_touches: FirstTouches,
+    /// How far the server's clock is ahead of ours.
+    pub clock_lead: SignedDuration,
+}
+
+impl WalTap {
+    pub fn open(facts: &Facts, slot: &Slot, interrupt: &Interrupt) -> Result<Self> {
+        let mut replication = facts.open_replication(interrupt)?;
+        let slot = match slot {
+            Slot::Named(name) => Some(name.clone()),
+            Slot::Temporary if facts.kind == Kind::Replication => {
+                let name = cluster::temporary_slot_name();
+                replication.create_slot(&name, true)?;
+                Some(name)
+            }
+            _ => None,
+        };
+        let names = replication.show("synchronous_standby_names")?.to_lowercase();
+        let ours = replication.show("application_name")?.to_lowercase();
+        let may_move_slot =
+            slot.is_some() && (names.is_empty() || !(names.contains('*') || names.contains(&ours)));
+        Ok(WalTap {
+            replication,
+            slot,
+            may_move_slot,
+            report_interval: Some(Duration::from_secs(1)),
+        })
+    }
+
+    /// Returns once `sink` has the WAL up to `progress.stop`. A standby may change timeline on the way.
+    pub fn follow<S: WalSink>(
+        mut self,
+        start: Start,
+        progress: &WalProgress,
+        sink: &mut S,
+    ) -> std::result::Result<Followed, S::Error> {
+        let reader = WalReader::new(start.major, &start.control, start.lsn);
+        let position = wal::segment_start(start.lsn, start.control.wal_segment_size);
+        let mut follower = Follower {
+            segment_bytes: start.control.wal_segment_size,
+            progress,
+            sink,
+            timeline: start.timeline,
+            position,
+            at_segment_start: (position, reader.clone()),
+            reader,
+            may_move_slot: self.may_move_slot,
+            report_interval: self.report_interval,
+            followed: Followed {
+                ranges: vec![WalRange {
+                    timeline: start.timeline,
+                    start: start.lsn,
+                    end: Lsn(u64::MAX),
+                }],
+                created_tablespaces: Vec::new(),
+                first_touches: FirstTouches::default(),
+                clock_lead: SignedDuration::MIN,
+            },
+        };
+        loop {
+            if let Some(text) = self.replication.timeline_history(follower.timeline)? {
+                follower.sink.history(&wal::history_name(follower.timeline), &text)?;
+            }
+            let mut stream = self.replication.stream(
+                self.slot.as_deref(),
+                follower.timeline,
+                follower.position,
+            )?;
+            let Some((next, switch_point)) = follower.receive(&mut stream)? else {
+                let reached = follower.reader.verified_up_to().min(follower.position);
+                let followed = follower.finish()?;
+                // A standby that is to use the slot goes on from here.
+                if self.slot.is_some() {
+                    let confirmed =
+                        stream.report(reached.0, Some(reached.0)).and_then(|()| stream.finish());
+                    confirmed.map_err(Error::server(ACTION))?;
+                }
+                return Ok(followed);
+            };
+            follower.switch(next, switch_point)?;
+        }
+    }
+}
+
+struct Follower<'a, S> {
+    segment_bytes: u32,
+    progress: &'a WalProgress,
+    sink: &'a mut S,
+    timeline: Timeline,
+    position: Lsn,
+    reader: WalReader,
+    /// A new timeline is streamed from the start of the segment in which it begins.
+    at_segment_start: (Lsn, WalReader),
+    may_move_slot: bool,
+    report_interval: Option<Duration>,
+    followed: Followed,
+}
+
+impl<S: WalSink> Follower<'_, S> {
+    /// Returns the next timeline and where it begins, or nothing once the stop is reached.
+    fn receive(
+        &mut self,
+        stream: &mut WalStream<'_>,
+    ) -> std::result::Result<Option<(Timeline, Lsn)>, S::Error> {
+        let (failed, mut reported_at) = (Error::server(ACTION), Instant::now());
+        while self.progress.stop.get().is_none_or(|&stop| self.position < stop) {
+            let mut report_now =
+                self.report_interval.is_some_and(|interval| reported_at.elapsed() >= interval);
+            match stream.next(Duration::from_millis(20)).map_err(&failed)? {
+                Message::Wal { start, sent_unix_microseconds, bytes }
+                    if start == self.position.0 =>
+                {
+                    let lead =
+                        sent_unix_microseconds.saturating_sub(Timestamp::now().as_microsecond());
+                    self.followed.clock_lead =
+                        self.followed.clock_lead.max(SignedDuration::from_micros(lead));
+                    let wanted = self
+                        .progress
+                        .stop
+                        .get()
+                        .map_or(u64::MAX, |stop| stop.0.saturating_sub(start));
+                    self.take(&bytes[..wanted.min(bytes.len() as u64) as usize])?;
+                }
+                Message::Wal { start, .. } => {
+                    let problem =
+                        format!("the stream jumped from {} to {}", self.position, Lsn(start));
+                    return Err(Error::DamagedWal(problem).into());
+                }
+                Message::Keepalive { reply_now } => report_now |= reply_now,
+                Message::Quiet => {}
+                Message::Switch(row) => {
+                    return Ok(Some((
+                        Timeline(row.parse(0).map_err(&failed)?),
+                        row.parse(1).map_err(&failed)?,
+                    )));
+                }
+                Message::End => return Err(Error::ServerChanged.into()),
+            }
+            if report_now {
+                let flushed = self.reader.verified_up_to().min(self.position);
+                stream
+                    .report(self.position.0, self.may_move_slot.then_some(flushed.0))
+                    .map_err(&failed)?;
+                reported_at = Instant::now();
+            }
+        }
+        Ok(None)
+    }
+
+    fn missing_bytes(&self) -> u64 {
+        self.position.0.next_multiple_of(self.segment_bytes.into()) - self.position.0
+    }
+
+    fn take(&mut self, mut bytes: &[u8]) -> std::result::Result<(), S::Error> {
+        while !bytes.is_empty() {
+            let mut room = self.missing_bytes();
+            if room == 0 {
+                self.sink.begin_segment(&wal::segment_name(
+                    self.timeline,
+                    self.position,
+                    self.segment_bytes,
+                ))?;
+                room = self.segment_bytes.into();
+            }
+            let part = bytes.split_off(..bytes.len().min(room as usize)).expect("it is no longer");
+            let followed = &mut self.followed;
+            let fed = self.reader.feed(part, |record| followed.note(record));
+            fed.map_err(|error| Error::DamagedWal(error.to_string()))?;
+            self.sink.append(part)?;
+            self.position.0 += part.len() as u64;
+            if self.missing_bytes() == 0 {
+                self.sink.end_segment(0)?;
+                self.at_segment_start = (self.position, self.reader.clone());
+            }
+        }
+        self.progress.received.fetch_max(self.position.0, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn end_partial_segment(&mut self) -> std::result::Result<(), S::Error> {
+        match self.missing_bytes() {
+            0 => Ok(()),
+            missing => self.sink.end_segment(missing),
+        }
+    }
+
+    fn switch(&mut self, next: Timeline, switch_point: Lsn) -> std::result::Result<(), S::Error> {
+        // The old timeline may run on past the switch, with part of a record.
+        if next <= self.timeline
+            || wal::segment_start(switch_point, self.segment_bytes) != self.at_segment_start.0
+        {
+            return Err(Error::ServerChanged.into());
+        }
+        self.end_partial_segment()?;
+        (self.position, self.reader) = self.at_segment_start.clone();
+        self.timeline = next;
+        let ranges = &mut self.followed.ranges;
+        ranges.last_mut().expect("there is always one").end = switch_point;
+        ranges.push(WalRange { timeline: next, start: switch_point, end: Lsn(u64::MAX) });
+        Ok(())
+    }
+
+    fn finish(mut self) -> std::result::Result<Followed, S::Error> {
+        let (stop, verified) =
+            (*self.progress.stop.get().expect("it has been reached"), self.reader.verified_up_to());
+        if verified < stop {
+            let problem =
+                format!("its records end at {verified}, before the backup's end at {stop}");
+            return Err(Error::DamagedWal(problem).into());
+        }
+        self.end_partial_segment()?;
+        let ranges = &mut self.followed.ranges;
+        ranges.truncate(ranges.partition_point(|range| range.start < stop).max(1));
+        ranges.last_mut().expect("one is kept").end = stop;
+        Ok(self.followed)
+    }
+}
+
+impl Followed {
+    /// A segment's records are seen twice if the timeline changes in it.
+    fn note(&mut self, record: &Record<'_>) {
+        record.blocks().iter().for_each(|reference| self.first_touches.hear(reference));
+        // An in-place tablespace has no location of its own.
+        if let Some((oid, location @ [_, ..])) = record.created_tablespace() {
+            let created = Tablespace { oid, location: RawPath(location.to_vec()) };
+            if !self.created_tablespaces.contains(&created) {
+                self.created_tablespaces.push(created);
+            }
+        }
+    }
+}
