@@ -1,9 +1,9 @@
 //! Power cuts and full disks, on real filesystems.
 
-use testkit::{Disk, Filesystem, files_under};
+use testkit::{Disk, Filesystem, Run, files_under};
 
 use crate::harness::{
-    Repo, add_table, add_tablespace, assert_matches, small_cluster, tablespace_mapping,
+    Repo, add_table, add_tablespace, assert_matches, basebackup, small_cluster, tablespace_mapping,
 };
 
 /// Enough for XFS, which refuses less than 300.
@@ -80,4 +80,17 @@ fn a_full_target_fails_the_restore_and_gets_its_space_back() {
     let directory = disk.path().join("data");
     repo.restore(&directory).fails_with(&["No space left", "larger disk"]);
     assert_eq!(directory.read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_finished_base_backup_survives_a_power_cut() {
+    let source = small_cluster();
+    for flag in ["--sync-method=fsync", "--sync-method=syncfs", "--format=tar"] {
+        let mut disk = Disk::new(Filesystem::Xfs, ROOMY_MIB);
+        let directory = disk.path().join("new/copy");
+        basebackup(&source, "local", &directory).arg(flag).succeeds();
+        disk.power_cut();
+        let is_tar = flag.ends_with("tar");
+        source.tool("pg_verifybackup").args(is_tar.then_some("-n")).arg(&directory).run();
+    }
 }

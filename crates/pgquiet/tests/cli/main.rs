@@ -3,10 +3,15 @@
 //! Some tests mount disk images or restore as root, so they need root or passwordless sudo.
 
 mod audit;
+mod basebackup_formats;
+mod basebackup_incrementals;
+mod basebackup_refusals;
+mod basebackup_replicas;
 mod clones;
 mod combine_chains;
 mod combine_damage;
 mod combine_refusals;
+mod connections;
 mod corrupt_pages;
 mod damaged_repository;
 mod delta;
@@ -22,7 +27,9 @@ mod model;
 mod pacing;
 mod page_cache;
 mod refusals;
+mod remote_sources;
 mod restored_servers;
 mod round_trip;
 mod settings;
+mod standbys;
 mod upgrades;

@@ -137,6 +137,11 @@ impl Running {
         self.wait_until(&format!("it says {text:?}"), || read(&stderr).contains(text));
     }
 
+    /// For output that is not text.
+    pub fn stdout_path(&self) -> &Path {
+        self.stdout.path()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).expect("cannot signal pgquiet");
     }

@@ -6,6 +6,7 @@ mod increments;
 mod invocation;
 mod judge;
 mod repo;
+mod sources;
 
 pub use base_backups::{BaseBackups, remove_output};
 pub use data::{
@@ -16,3 +17,4 @@ pub use increments::{Chains, Method, change_items, number, summarizing, summariz
 pub use invocation::{Invocation, Running, pgquiet, pgquiet_as_root};
 pub use judge::{assert_cannot_start, assert_matches, assert_sound, recover};
 pub use repo::{Repo, id_of};
+pub use sources::{REMOTE_SOURCES, SOURCES, basebackup};

@@ -1,0 +1,256 @@
+//! What `basebackup` writes, judged by PostgreSQL's tools and beside pg_basebackup's own output.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use testkit::{Cluster, Run, Scratch, as_server_user, assert_backup_verifies, files_under};
+
+use crate::harness::{
+    SOURCES, add_table, add_tablespace, assert_matches, assert_sound, basebackup, pgquiet, recover,
+    small_cluster, tablespace_mapping,
+};
+
+/// Each path with its kind and mode, less the WAL, whose names move on.
+fn outline(directory: &Path) -> BTreeSet<String> {
+    let listing =
+        Command::new("find").arg("-L").arg(directory).args(["-printf", "%P %y %m\n"]).run();
+    listing
+        .lines()
+        .filter(|line| !(line.starts_with("pg_wal/") && line.contains("0000")))
+        .map(str::to_owned)
+        .collect()
+}
+
+fn names_in(directory: &Path) -> Vec<String> {
+    let mut names: Vec<_> = files_under(directory)
+        .iter()
+        .map(|path| path.file_name().unwrap().to_str().unwrap().to_owned())
+        .collect();
+    names.sort();
+    names
+}
+
+/// With the system's tar, and the decompressors that come with the server.
+fn unpack(archive: &Path, into: &Path) {
+    let path = format!("{}:{}", testkit::bin_dir(18).display(), std::env::var("PATH").unwrap());
+    as_server_user(&mut Command::new("mkdir")).args(["-p", "-m", "700"]).arg(into).run();
+    as_server_user(&mut Command::new("tar"))
+        .env("PATH", path)
+        .arg("-C")
+        .arg(into)
+        .arg("-xf")
+        .arg(archive)
+        .run();
+}
+
+#[test]
+fn the_plain_format_of_every_version_under_load_verifies_and_starts() {
+    for major in testkit::MAJORS {
+        let server = Cluster::builder().major(major).setting("fsync", "off").start();
+        server.pgbench_init(1);
+        for source in SOURCES {
+            let (scratch, load) = (Scratch::new(), server.load());
+            let outcome = basebackup(&server, source, &scratch.join("copy")).succeeds();
+            load.stop();
+            assert_eq!((&outcome.stdout[..], &outcome.stderr[..]), ("", ""));
+            let restored = recover(&scratch.join("copy"));
+            restored.assert_balances_agree();
+            if major == testkit::NEWEST_MAJOR {
+                assert_sound(restored);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_plain_format_has_the_files_and_modes_that_pg_basebackup_writes() {
+    let server =
+        Cluster::builder().initdb_arg("--allow-group-access").setting("autovacuum", "off").start();
+    add_table(&server, "items", 3);
+    server.sql("CREATE UNLOGGED TABLE scratch AS SELECT 1 AS id");
+    let (tablespace, scratch) = (add_tablespace(&server, "space"), Scratch::new());
+    let flags = |name: &str| {
+        let place = |kind: &str| scratch.join(format!("{name}.{kind}"));
+        [
+            format!("-T{}", tablespace_mapping(&tablespace, &place("space"))),
+            format!("--waldir={}", place("wal").display()),
+        ]
+    };
+    server
+        .tool("pg_basebackup")
+        .args(["-cfast", "-N", "-D"])
+        .arg(scratch.join("peer"))
+        .args(flags("peer"))
+        .run();
+    for source in SOURCES {
+        let (directory, [mapping, wal]) = (scratch.join(source), flags(source));
+        basebackup(&server, source, &directory).args(&[&mapping, &wal]).succeeds();
+        let (ours, theirs) = (outline(&directory), outline(&scratch.join("peer")));
+        let differences: Vec<_> = ours.symmetric_difference(&theirs).collect();
+        assert!(differences.is_empty(), "{source}: {differences:?}");
+        assert_eq!(
+            fs::read_link(directory.join("pg_wal")).unwrap(),
+            directory.with_extension("wal")
+        );
+        assert_matches(&directory, &server);
+    }
+}
+
+#[test]
+fn tar_output_has_pg_basebackups_names_verifies_and_unpacks_to_the_cluster() {
+    let server = small_cluster();
+    add_table(&server, "large", 5);
+    let tablespace = add_tablespace(&server, "space");
+    let oid = server.sql("SELECT oid FROM pg_tablespace WHERE spcname = 'space'");
+    let cases: [(&str, &[&str]); 9] = [
+        ("local", &[]),
+        ("sql", &["-z"]),
+        ("replication", &["-Z", "client-zstd:level=1,workers=2"]),
+        ("local", &["--compress=lz4", "-Xf"]),
+        ("sql", &["-Z1", "-X", "fetch"]),
+        ("replication", &["-Xfetch"]),
+        ("auto", &["-Z", "server-gzip:1"]),
+        ("auto", &["-Z", "server-lz4"]),
+        ("auto", &["-Z", "server-zstd:1"]),
+    ];
+    for (source, flags) in cases {
+        let scratch = Scratch::new();
+        let [ours, theirs, data, space] =
+            ["ours", "theirs", "data", "space"].map(|name| scratch.join(name));
+        basebackup(&server, source, &ours).arg("-Ft").args(flags).succeeds();
+        server
+            .tool("pg_basebackup")
+            .args(["-cfast", "-N", "-Ft", "-D"])
+            .arg(&theirs)
+            .args(flags)
+            .run();
+        assert_eq!(names_in(&ours), names_in(&theirs), "{flags:?}");
+        server.tool("pg_verifybackup").arg("--no-parse-wal").arg(&ours).run();
+
+        for name in names_in(&ours).iter().filter(|name| name.contains(".tar")) {
+            let places =
+                [("base", data.clone()), ("pg_wal", data.join("pg_wal")), (&oid, space.clone())];
+            unpack(
+                &ours.join(name),
+                &places.iter().find(|(stem, _)| name.starts_with(stem)).unwrap().1,
+            );
+        }
+        let map = data.join("tablespace_map");
+        assert_eq!(fs::read_to_string(&map).unwrap(), format!("{oid} {}\n", tablespace.display()));
+        fs::write(map, format!("{oid} {}\n", space.display())).unwrap();
+        assert_eq!(Cluster::recover(&data).table_digests(), server.table_digests(), "{flags:?}");
+    }
+}
+
+#[test]
+fn an_archive_on_standard_output_holds_the_wal_and_the_manifest() {
+    let server = small_cluster();
+    for source in SOURCES {
+        let scratch = Scratch::new();
+        let mut running =
+            basebackup(&server, source, Path::new("-")).args(&["-Ft", "-Xf", "-z", "-P"]).spawn();
+        testkit::wait_until("it ends", || running.has_ended());
+        fs::copy(running.stdout_path(), scratch.join("base.tar.gz")).unwrap();
+        fs::set_permissions(scratch.join("base.tar.gz"), fs::Permissions::from_mode(0o644))
+            .unwrap();
+        running.exits(0).assert_tells(&["base backup completed"]);
+        unpack(&scratch.join("base.tar.gz"), &scratch.join("data"));
+        assert_matches(&scratch.join("data"), &server);
+    }
+}
+
+#[test]
+fn the_wal_methods_bring_the_wal_or_wait_for_its_archiving() {
+    let archive = Scratch::new();
+    let command = format!("sleep 0.5; cp %p {}/%f", archive.display());
+    let server = Cluster::builder()
+        .setting("archive_mode", "on")
+        .setting("archive_command", &command)
+        .start();
+    add_table(&server, "items", 1);
+    for source in SOURCES {
+        let scratch = Scratch::new();
+        basebackup(&server, source, &scratch.join("fetched")).option("-X", "fetch").succeeds();
+        assert_matches(&scratch.join("fetched"), &server);
+
+        basebackup(&server, source, &scratch.join("bare")).option("-X", "none").succeeds();
+        assert_eq!(files_under(&scratch.join("bare/pg_wal")), Vec::<PathBuf>::new());
+        server
+            .tool("pg_verifybackup")
+            .arg("--wal-directory")
+            .arg(&*archive)
+            .arg(scratch.join("bare"))
+            .run();
+    }
+}
+
+#[test]
+fn the_manifest_and_the_label_are_as_asked() {
+    let (server, scratch) = (small_cluster(), Scratch::new());
+    for (number, (flags, wanted, unwanted)) in [
+        (&["--manifest-checksums=sha256"][..], "\"SHA256\"", "CRC32C"),
+        (&["--manifest-checksums", "NONE"], "\"Path\"", "Checksum-Algorithm"),
+        (&["--manifest-force-encode"], "\"Encoded-Path\"", "\"Path\""),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let directory = scratch.join(number.to_string());
+        basebackup(&server, SOURCES[number], &directory)
+            .args(flags)
+            .option("-l", "it's; \\ mine")
+            .succeeds();
+        server.tool("pg_verifybackup").arg(&directory).run();
+        let manifest = fs::read_to_string(directory.join("backup_manifest")).unwrap();
+        assert!(manifest.contains(wanted) && !manifest.contains(unwanted), "{flags:?}");
+        assert!(
+            fs::read_to_string(directory.join("backup_label"))
+                .unwrap()
+                .contains("LABEL: it's; \\ mine\n")
+        );
+    }
+    basebackup(&server, "auto", &scratch.join("bare"))
+        .args(&["--no-manifest", "--no-sync"])
+        .succeeds();
+    assert!(!scratch.join("bare/backup_manifest").exists());
+}
+
+#[test]
+fn the_server_compresses_or_keeps_the_backup_when_asked() {
+    let (server, scratch) = (small_cluster(), Scratch::new());
+    let outcome = basebackup(&server, "auto", &scratch.join("plain"))
+        .args(&["-Zserver-zstd", "--sync-method=syncfs"])
+        .json();
+    assert_eq!(outcome["source"], "replication");
+    assert_backup_verifies(scratch.join("plain"));
+
+    let to_target = |target: &str| {
+        pgquiet("basebackup").connected_to(&server).args(&["-cfast", "-Xfetch", "-t", target])
+    };
+    to_target("blackhole").option("-r", "1024M").succeeds();
+    to_target(&format!("server:{}", scratch.join("kept").display())).arg("-z").succeeds();
+    assert_eq!(names_in(&scratch.join("kept")), ["backup_manifest", "base.tar.gz"]);
+    server.tool("pg_verifybackup").arg("--no-parse-wal").arg(scratch.join("kept")).run();
+    to_target("nowhere").fails_with(&["nowhere"]);
+}
+
+#[test]
+fn settings_meant_for_backup_do_not_change_a_base_backup() {
+    let (server, scratch) = (small_cluster(), Scratch::new());
+    let settings = format!(
+        "pgdata = {:?}\ncompress = 'zstd:3'\ncheckpoint = 'auto'\nsource = 'sql'",
+        server.data_dir()
+    );
+    fs::write(scratch.join("pgquiet.toml"), settings).unwrap();
+    let command = || {
+        pgquiet("basebackup").connected_to(&server).option("--config", scratch.join("pgquiet.toml"))
+    };
+    command().exits(1).assert_tells(&["--pgdata"]);
+    assert_eq!(
+        command().option("-c", "fast").option("-D", scratch.join("copy")).json()["source"],
+        "sql"
+    );
+}

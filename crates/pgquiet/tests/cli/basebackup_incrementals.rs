@@ -1,0 +1,114 @@
+//! `basebackup --incremental`, combined by PostgreSQL's own tool.
+
+use std::path::PathBuf;
+
+use serde_json::Value;
+use testkit::{Cluster, Run, Scratch};
+
+use crate::harness::{
+    Invocation, SOURCES, add_table, assert_matches, basebackup, change_items, number, pgquiet,
+    summarizing, summarizing_cluster,
+};
+
+struct Chain(Scratch, Vec<PathBuf>);
+
+impl Chain {
+    fn new() -> Self {
+        Chain(Scratch::new(), Vec::new())
+    }
+
+    fn command(&mut self, server: &Cluster, source: &str) -> Invocation {
+        let directory = self.0.join(self.1.len().to_string());
+        let mut command = basebackup(server, source, &directory).arg("-N");
+        if let Some(parent) = self.1.last() {
+            command = command.option("-i", parent.join("backup_manifest"));
+        }
+        self.1.push(directory);
+        command
+    }
+
+    #[track_caller]
+    fn take(&mut self, server: &Cluster, source: &str) -> Value {
+        let outcome = self.command(server, source).json();
+        testkit::assert_backup_verifies(self.1.last().unwrap());
+        outcome
+    }
+
+    #[track_caller]
+    fn assert_combines_to(&self, server: &Cluster) {
+        let (theirs, ours) = (self.0.join("theirs"), self.0.join("ours"));
+        server.tool("pg_combinebackup").args(["-N", "-o"]).arg(&theirs).args(&self.1).run();
+        assert_matches(&theirs, server);
+        self.1.iter().fold(pgquiet("combine").option("-o", &ours), Invocation::arg).succeeds();
+        testkit::assert_backup_verifies(ours);
+    }
+}
+
+#[test]
+fn a_chain_from_all_sources_is_small_and_combines() {
+    for major in [17, 18] {
+        let (server, mut chain) = (summarizing(major).start(), Chain::new());
+        add_table(&server, "items", 30);
+        let full = chain.take(&server, "local");
+        for (batch, source) in (0..).zip(SOURCES.iter().chain(&["sql"])) {
+            change_items(&server, batch);
+            server.sql("UPDATE items SET body = reverse(body) WHERE id % 150 = 0");
+            add_table(&server, &format!("table_{batch}"), 1);
+            let backup = chain.take(&server, source);
+            assert!(number(&backup, "bytes") < number(&full, "bytes") / 2, "{backup}");
+        }
+        chain.assert_combines_to(&server);
+    }
+}
+
+#[test]
+fn rows_that_were_cut_off_stay_gone_even_with_pg_combinebackup() {
+    for (source, has_backup_between) in [("local", false), ("sql", true)] {
+        let (server, mut chain) = (summarizing(18).start(), Chain::new());
+        server
+            .sql("CREATE TABLE numbers AS SELECT generate_series(1, 200000) AS id; VACUUM numbers");
+        chain.take(&server, source);
+        server.sql("DELETE FROM numbers WHERE id > 100000; VACUUM numbers");
+        if has_backup_between {
+            chain.take(&server, source);
+        }
+        server.sql("COPY numbers FROM PROGRAM 'seq 30000'");
+        chain.take(&server, source);
+        chain.assert_combines_to(&server);
+    }
+}
+
+#[test]
+fn after_a_gap_or_a_promotion_every_file_is_taken_whole() {
+    let (server, mut chain) = (summarizing_cluster(), Chain::new());
+    chain.take(&server, "local");
+    change_items(&server, 1);
+    server.sql("CHECKPOINT");
+    server.wait_for("SELECT summarized_lsn >= redo_lsn FROM pg_get_wal_summarizer_state(), pg_control_checkpoint()");
+    for summary in testkit::files_under(&server.data_dir().join("pg_wal/summaries")) {
+        std::fs::remove_file(summary).unwrap();
+    }
+    chain.command(&server, "local").succeeds().assert_tells(&["every file whole", "gap"]);
+
+    let standby = server.standby();
+    standby.promote();
+    change_items(&standby, 2);
+    chain.command(&standby, "sql").succeeds().assert_tells(&["every file whole", "timeline"]);
+    chain.assert_combines_to(&standby);
+}
+
+#[test]
+fn a_parent_that_cannot_be_built_on_is_refused() {
+    let (server, mut chain) = (summarizing_cluster(), Chain::new());
+    chain.take(&server, "local");
+    let (manifest, output) = (chain.1[0].join("backup_manifest"), chain.0.join("output"));
+    let attempt = |server: &Cluster, manifest: &PathBuf| {
+        basebackup(server, "auto", &output).option("-i", manifest)
+    };
+    attempt(&summarizing(18).start(), &manifest).fails_with(&["another cluster"]);
+    attempt(&Cluster::builder().start(), &manifest).fails_with(&["summarize_wal"]);
+    attempt(&summarizing(16).start(), &manifest).fails_with(&["--incremental needs PostgreSQL 17"]);
+    attempt(&server, &chain.1[0].join("backup_label"))
+        .fails_with(&["cannot build on", "backup_label"]);
+    assert!(!output.exists());
+}

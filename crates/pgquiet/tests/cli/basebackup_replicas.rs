@@ -1,0 +1,85 @@
+//! Building replicas, as scripts and Patroni do with pg_basebackup.
+
+use testkit::{Cluster, Scratch};
+
+use crate::harness::{SOURCES, add_table, basebackup, pgquiet, small_cluster};
+
+fn assert_follows(directory: &std::path::Path, primary: &Cluster, table: &str) -> Cluster {
+    testkit::assert_backup_verifies(directory);
+    let mut replica = Cluster::adopt(directory);
+    replica.start();
+    add_table(primary, table, 1);
+    replica.catch_up_with(primary);
+    assert_eq!(replica.table_digests(), primary.table_digests());
+    replica
+}
+
+#[test]
+fn a_replica_streams_from_its_slot_however_long_it_waits_to_start() {
+    for major in [14, 18] {
+        let builder =
+            Cluster::builder().major(major).initdb_arg("--wal-segsize=1").setting("fsync", "off");
+        let primary = builder.setting("min_wal_size", "2MB").setting("max_wal_size", "4MB").start();
+        // Without a last newline, and with a slot that has reserved nothing.
+        std::fs::write(primary.data_dir().join("postgresql.auto.conf"), "work_mem = '5MB'")
+            .unwrap();
+        primary.sql("SELECT pg_create_physical_replication_slot('sql')");
+        for source in SOURCES {
+            let scratch = Scratch::new();
+            let command =
+                basebackup(&primary, source, &scratch.join("replica")).args(&["-R", "-S", source]);
+            command.args(if source == "sql" { &[] } else { &["-C"] }).succeeds();
+            add_table(&primary, &format!("before_{source}"), 5);
+            primary.sql("CHECKPOINT; SELECT pg_switch_wal(); CHECKPOINT");
+
+            let replica =
+                assert_follows(&scratch.join("replica"), &primary, &format!("after_{source}"));
+            assert_eq!(
+                replica
+                    .sql("SELECT slot_name, current_setting('work_mem') FROM pg_stat_wal_receiver"),
+                format!("{source}|5MB")
+            );
+            drop(replica);
+            primary.wait_for("SELECT NOT bool_or(active) FROM pg_replication_slots");
+            primary.sql(&format!("SELECT pg_drop_replication_slot('{source}')"));
+        }
+    }
+}
+
+#[test]
+fn patronis_command_line_works_for_a_role_with_only_replication() {
+    let (primary, scratch) = (small_cluster(), Scratch::new());
+    primary.sql("CREATE ROLE replicator LOGIN REPLICATION");
+    let connection =
+        format!("user=replicator host={} port={}", primary.socket_dir().display(), primary.port());
+    let directory = scratch.create_dir("data");
+    let command = pgquiet("basebackup")
+        .arg(format!("--pgdata={}", directory.display()))
+        .args(&["-X", "stream"]);
+    let command = command.arg(format!("--dbname={connection}"));
+    command
+        .args(&["--checkpoint=fast", "--max-rate=102400", "--verbose", "--status-int=1", "-wR"])
+        .succeeds();
+    assert_follows(&directory, &primary, "later");
+}
+
+#[test]
+fn a_copy_of_a_standby_is_a_standby_of_the_same_primary() {
+    let primary = small_cluster();
+    let standby = primary.standby();
+    for source in SOURCES {
+        let scratch = Scratch::new();
+        basebackup(&standby, source, &scratch.join("replica")).succeeds();
+        assert_follows(&scratch.join("replica"), &primary, &format!("after_{source}"));
+    }
+}
+
+#[test]
+fn a_server_without_slots_can_be_copied() {
+    let (server, scratch) =
+        (Cluster::builder().setting("max_replication_slots", "0").start(), Scratch::new());
+    for flag in ["--no-slot", "-Xfetch"] {
+        basebackup(&server, "auto", &scratch.join(flag)).arg(flag).succeeds();
+        testkit::assert_backup_verifies(scratch.join(flag));
+    }
+}
