@@ -101,6 +101,7 @@ impl<'a> Job<'a> {
 
     fn take_backup(&self, source: Source) -> Result<Outcome> {
         let label = self.options.label.clone().unwrap_or_default();
+        let warnings = source.warnings();
         let mut running = self.start(source, &label)?;
         let (start, interrupt) = (running.start, self.interrupt());
         let mut tap = WalTap::open(&running.facts, &Slot::Temporary, interrupt)?;
@@ -135,6 +136,7 @@ impl<'a> Job<'a> {
             source::both(stored, wal, |error| matches!(error, Error::Interrupted))
         })?;
 
+        warnings.take().iter().for_each(|warning| self.observer.warn(warning));
         let suspects = std::mem::take(&mut stored.copied.suspects);
         let verdict = suspects.judge(&followed.first_touches, ended.lsn, running.handle.server());
         let described = self.describe_source(
@@ -270,9 +272,7 @@ impl<'a> Job<'a> {
                 (copied.files, copied.bytes) = (copied.files - 1, copied.bytes - entry.size());
             }
         }
-        for warning in files.take_warnings().iter().chain(&configuration.warnings) {
-            self.observer.warn(warning);
-        }
+        configuration.warnings.iter().for_each(|warning| self.observer.warn(warning));
         for damage in footing.parent.iter().flat_map(Parent::shunned) {
             self.observer.warn(&format!("{damage}, so this backup does not build on it"));
         }

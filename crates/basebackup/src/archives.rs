@@ -120,13 +120,13 @@ impl Archives {
         self.0.iter().enumerate().rev().find_map(inside).filter(|_| !self.0.iter().any(is_link))
     }
 
-    /// Makes every file durable.
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(self, durably: bool) -> Result<()> {
         self.0.into_iter().rev().try_for_each(|Archive { path, joiner, .. }| {
             let outlet =
                 joiner.into_inner().expect("no holder panics").finish(vec![0; 2 * BLOCK_BYTES]);
             let finished = outlet.and_then(|outlet| match outlet {
-                Outlet::File(mut appender) => appender.finish(),
+                Outlet::File(mut appender) if durably => appender.finish(),
+                Outlet::File(mut appender) => appender.finish_without_sync(),
                 Outlet::Standard(_) => Ok(()),
             });
             finished.map_err(Error::file("write", &path))

@@ -4,8 +4,9 @@
 //! truncation, and would fill pages that were cut off and later added again with their old rows.
 
 use std::ffi::OsString;
-use std::fs;
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use pgformat::control::ControlFile;
@@ -22,6 +23,8 @@ use crate::{Error, Result};
 pub struct Parent {
     pub manifest_bytes: Vec<u8>,
     manifest: Manifest,
+    /// Where its manifest is, and perhaps its files.
+    directory: PathBuf,
     pub first_range: WalRange,
 }
 
@@ -53,7 +56,19 @@ impl Parent {
         let first_range = first_range
             .filter(|_| is_ours)
             .ok_or_else(|| unfit("it is of another cluster".into()))?;
-        Ok(Parent { manifest_bytes, manifest, first_range })
+        Ok(Parent { manifest_bytes, manifest, directory: path.with_file_name(""), first_range })
+    }
+
+    /// The length of the file that one of its incremental files stands for.
+    fn blocks_of(&self, path: &RawPath, size: u64, control: &ControlFile) -> Option<u32> {
+        let (mut start, longest_header) =
+            (Vec::new(), 4 * size / u64::from(control.block_size) + 12);
+        File::open(self.directory.join(path.as_path()))
+            .ok()?
+            .take(longest_header)
+            .read_to_end(&mut start)
+            .ok()?;
+        Some(Header::parse(&start, size, control).ok()?.file_blocks())
     }
 
     /// Nothing if the summaries cannot be trusted. Whole files make a sound incremental backup too.
@@ -98,14 +113,24 @@ impl Selection<'_> {
         // The other forks are not logged fully enough to go by summaries.
         let file = info.relation.filter(|file| file.fork == Fork::Main)?;
         let (length, listed) = (blocks_in(info.size)?, &self.parent.manifest.files);
-        let known_length = match listed.get(&info.path.0) {
-            Some(whole) => blocks_in(whole.size)?.min(length),
-            None => listed.get(&incremental_path(&info.path).0).map(|_| length)?,
-        };
         let first = file.segment.checked_mul(segment_blocks)?;
         if self.changes.limit(file.relation) < first.checked_add(segment_blocks)? {
             return None;
         }
+        // Pages of zeros that were added with others are in no summary.
+        let has_changed = self.changes.among(file.relation, first..first + length).next().is_some();
+        let known_length = match listed.get(&info.path.0) {
+            Some(whole) => blocks_in(whole.size)?,
+            None => {
+                let path = incremental_path(&info.path);
+                let size = listed.get(&path.0)?.size;
+                has_changed
+                    .then(|| self.parent.blocks_of(&path, size, &self.control))
+                    .flatten()
+                    .unwrap_or(length)
+            }
+        }
+        .min(length);
         let changed = self.changes.among(file.relation, first..first + known_length);
         let blocks: Vec<_> =
             changed.map(|block| block - first).chain(known_length..length).collect();

@@ -5,6 +5,8 @@ mod transfer;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use cluster::{Inventory, Replication};
 use pacing::Governor;
@@ -24,6 +26,7 @@ use crate::{
 };
 
 const MANIFEST: &str = "backup_manifest";
+const WARNING_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Unless told otherwise, success means that the output is whole and durable. It may still hold
 /// corrupt pages, which the outcome names.
@@ -39,6 +42,7 @@ pub fn run(
     options.check_against(&mut source)?;
     let parent =
         options.incremental.as_ref().map(|path| Parent::read(path, &source.facts)).transpose()?;
+    options.warn_of_limits(&source.facts, observer);
     source.be_watched_by(governor, observer)?;
 
     let created_slot = match &options.slot {
@@ -48,7 +52,20 @@ pub fn run(
         }
         _ => None,
     };
-    let outcome = take_backup(options, source, parent.as_ref(), crew, observer);
+    let (warnings, (running, ended)) = (source.warnings(), mpsc::channel::<()>());
+    let outcome = std::thread::scope(|scope| {
+        // The server warns while we wait, of an archiver that is stuck for one.
+        scope.spawn(move || {
+            let mut has_ended = false;
+            while !has_ended {
+                has_ended =
+                    ended.recv_timeout(WARNING_INTERVAL) != Err(mpsc::RecvTimeoutError::Timeout);
+                warnings.take().iter().for_each(|warning| observer.warn(warning));
+            }
+        });
+        let _running = running;
+        take_backup(options, source, parent.as_ref(), crew, observer)
+    });
     // A slot that nobody will use would keep WAL until the server's disk is full.
     if let Some((name, target)) = created_slot.filter(|_| outcome.is_err())
         && let Err(error) =
@@ -157,8 +174,14 @@ impl Job<'_> {
         wal.into_iter().chain(self.options.directory())
     }
 
-    fn open_tap(&self, running_facts: &source::Facts) -> Result<WalTap> {
-        let mut tap = WalTap::open(running_facts, &self.options.slot, self.crew.pacer.interrupt())?;
+    fn open_tap(&self, facts: &source::Facts) -> Result<WalTap> {
+        let mut tap = WalTap::open(facts, &self.options.slot, self.crew.pacer.interrupt())?;
+        if matches!(self.options.slot, Slot::Named(_)) && !tap.may_move_slot {
+            self.observer.warn(
+                "the slot is not moved, so that synchronous_standby_names cannot choose this backup; \
+                 it keeps WAL only if it was made with -C or has been used before",
+            );
+        }
         tap.report_interval = self.options.status_interval;
         Ok(tap)
     }
@@ -249,7 +272,7 @@ impl Job<'_> {
                 put(&archives, MANIFEST, bytes, running)?;
             }
             put(&archives, control::PATH, &control_bytes, running)?;
-            archives.finish()?;
+            archives.finish(self.options.sync != SyncMethod::None)?;
             let Some(directory) = directory else { return Ok(outcome) };
             if let Some(bytes) = manifest {
                 let (path, draft) =

@@ -33,12 +33,10 @@ pub fn run(
 
     let running = source.start(&request, observer)?;
     observer.phase("waiting for the server", None);
-    let ended = running
+    running
         .files
         .open_each(Vec::new(), &running.facts, interrupt)
-        .try_for_each(|file| file.map(drop));
-    running.files.take_warnings().iter().for_each(|warning| observer.warn(warning));
-    ended?;
+        .try_for_each(|file| file.map(drop))?;
     Ok(Outcome {
         source: running.facts.kind,
         wal_ranges: Vec::new(),

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use quietio::Observer;
 use restore::Occupancy;
-use source::{Kind, Slot, Source};
+use source::{Facts, Kind, Slot, Source};
 
 use crate::{Compression, Error, Options, Output, Result, WalMethod};
 
@@ -106,6 +107,18 @@ impl Options {
                 "name a new or empty directory",
             )),
         })
+    }
+
+    pub(crate) fn warn_of_limits(&self, facts: &Facts, observer: &dyn Observer) {
+        if self.wal == WalMethod::None && !facts.archives_wal {
+            observer.warn("this server does not archive its WAL, and the backup is useless without the WAL of its time");
+        }
+        if self.incremental.is_some() && facts.kind == Kind::Replication {
+            observer.warn(
+                "the server chooses this backup's blocks, and can miss some in a table that was truncated and grew \
+                 again; the local and sql sources do not",
+            );
+        }
     }
 
     pub(crate) fn check_against(&self, source: &mut Source) -> Result<()> {

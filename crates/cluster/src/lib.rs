@@ -17,7 +17,7 @@ pub use configuration::{Configuration, SOURCE_CONFIGURATION};
 pub use directory::{DataDirectory, Directory, Status};
 pub use error::{Error, Result};
 pub use inventory::{Inventory, Item};
-pub use pgclient::{Answer, BaseBackup, CopyBytes, Delivery, Message, Target, WalStream};
+pub use pgclient::{Answer, BaseBackup, CopyBytes, Delivery, Message, Target, WalStream, Warnings};
 pub use privileges::{Need, Privileges};
 pub use remote::{Reading, RemoteDirectory};
 pub use replication::{Replication, needs_password, quote_literal};

@@ -77,6 +77,10 @@ impl Replication {
         self.connection.server_version_num()
     }
 
+    pub fn warnings(&self) -> pgclient::Warnings {
+        self.connection.warnings()
+    }
+
     pub fn connection_settings(&self) -> Vec<(String, Vec<u8>)> {
         self.connection.settings()
     }

@@ -58,8 +58,9 @@ pub(crate) fn connect(
     encoding: &str,
     interrupt: &Interrupt,
 ) -> pgclient::Result<Connection> {
-    let mut connection =
-        Connection::open(&target.clone().with(c"client_encoding", encoding), interrupt.flag())?;
+    // A string that was written for pg_basebackup may ask for replication.
+    let target = target.clone().with(c"client_encoding", encoding).with(c"replication", "false");
+    let mut connection = Connection::open(&target, interrupt.flag())?;
     connection.query(PREPARE_SESSION, &[])?;
     Ok(connection)
 }
@@ -97,6 +98,10 @@ impl Server {
         &self.target
     }
 
+    pub fn warnings(&self) -> pgclient::Warnings {
+        self.connection.warnings()
+    }
+
     pub fn connection_settings(&self) -> Vec<(String, Vec<u8>)> {
         self.connection.settings()
     }
@@ -128,6 +133,17 @@ impl Server {
                 .map(|row| Ok((row.text(0)?, row.text(1)?)))
                 .collect()
         })
+    }
+
+    /// How many more this role could make, without those that are kept for administrators.
+    pub fn free_connections(&mut self) -> Result<i64> {
+        let sql = "SELECT least(
+                (SELECT sum(setting::integer * CASE name WHEN 'max_connections' THEN 1 ELSE -1 END) FROM pg_settings
+                    WHERE name IN ('max_connections', 'superuser_reserved_connections', 'reserved_connections'))
+                - (SELECT sum(numbackends) FROM pg_stat_database),
+                (SELECT rolconnlimit - (SELECT count(*) FROM pg_stat_activity WHERE usename = rolname) FROM pg_roles
+                    WHERE rolname = session_user AND rolconnlimit >= 0 AND NOT rolsuper))";
+        attempt("count the free connections", || self.connection.query(sql, &[])?.only()?.parse(0))
     }
 
     pub fn started_at(&mut self) -> Result<Timestamp> {

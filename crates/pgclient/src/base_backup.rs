@@ -90,8 +90,4 @@ impl BaseBackup {
             }
         }
     }
-
-    pub fn take_warnings(&mut self) -> Vec<String> {
-        self.connection.take_warnings()
-    }
 }

@@ -1,11 +1,11 @@
 //! One libpq connection.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use pq_sys as pq;
@@ -13,11 +13,10 @@ use pq_sys::ExecStatusType as Status;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::target::take_settings;
-use crate::{Answer, Error, Result, Rows, Target};
+use crate::{Answer, Error, Result, Rows, Target, Warnings};
 
 const STOP_POLL: Duration = Duration::from_millis(50);
 
-const MOST_KEPT_WARNINGS: usize = 100;
 /// A dead peer must not leave us waiting for hours. The user's own settings come later and win.
 const DEFAULTS: [(&CStr, &str); 4] = [
     (c"fallback_application_name", "pgquiet"),
@@ -26,13 +25,10 @@ const DEFAULTS: [(&CStr, &str); 4] = [
     (c"keepalives_count", "6"),
 ];
 
-type Warnings = Mutex<Vec<String>>;
-
 pub struct Connection {
     raw: NonNull<pq::PGconn>,
     stop: Arc<AtomicBool>,
-    /// libpq holds a pointer to it.
-    warnings: Arc<Warnings>,
+    warnings: Warnings,
 }
 
 // SAFETY: libpq lets a connection move between threads if only one uses it at a time.
@@ -91,21 +87,6 @@ pub(crate) fn c_string(bytes: impl Into<Vec<u8>>) -> Result<CString> {
         .map_err(|_| Error::Connect("a value for the server contains a NUL byte".into()))
 }
 
-/// libpq's default would print to standard error.
-unsafe extern "C" fn keep_warning(warnings: *mut c_void, notice: *const pq::PGresult) {
-    // SAFETY: `warnings` is the connection's own, and the notice is live during this call.
-    let (warnings, [severity, message]) = unsafe {
-        let field = |code: u8| owned_text(pq::PQresultErrorField(notice, code.into()));
-        (&*warnings.cast::<Warnings>(), [b'V', b'M'].map(field))
-    };
-    if let Ok(mut warnings) = warnings.lock()
-        && severity == "WARNING"
-        && warnings.len() < MOST_KEPT_WARNINGS
-    {
-        warnings.push(message);
-    }
-}
-
 impl Connection {
     /// libpq's connect cannot be interrupted, so it runs on a thread that can be left behind.
     pub fn open(target: &Target, stop: Arc<AtomicBool>) -> Result<Self> {
@@ -134,7 +115,7 @@ impl Connection {
         // SAFETY: both arrays end in null, and their strings outlive the call.
         let raw = unsafe { pq::PQconnectdbParams(keywords.as_ptr(), pointers.as_ptr(), 1) };
         let raw = NonNull::new(raw).ok_or_else(|| Error::Connect("out of memory".into()))?;
-        let connection = Connection { raw, stop, warnings: Arc::default() };
+        let connection = Connection { raw, stop, warnings: Warnings::default() };
         // SAFETY: here and below, `raw` is a live connection until `drop`.
         unsafe {
             if pq::PQstatus(raw.as_ptr()) != pq::ConnStatusType::CONNECTION_OK {
@@ -143,8 +124,7 @@ impl Connection {
                     _ => Error::Connect(connection.last_error()),
                 });
             }
-            let warnings = Arc::as_ptr(&connection.warnings).cast_mut().cast();
-            pq::PQsetNoticeReceiver(raw.as_ptr(), Some(keep_warning), warnings);
+            connection.warnings.collect_from(raw.as_ptr());
         }
         Ok(connection)
     }
@@ -179,9 +159,8 @@ impl Connection {
         settings
     }
 
-    /// What the server has warned of since the last call.
-    pub fn take_warnings(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.warnings.lock().expect("no holder panics"))
+    pub fn warnings(&self) -> Warnings {
+        self.warnings.clone()
     }
 
     pub fn server_version_num(&self) -> u32 {

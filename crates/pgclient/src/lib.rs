@@ -11,6 +11,7 @@ mod pipeline;
 mod replication;
 mod rows;
 mod target;
+mod warnings;
 
 pub use answer::Answer;
 pub use base_backup::{BaseBackup, Delivery};
@@ -19,6 +20,7 @@ pub use pipeline::Pipeline;
 pub use replication::{Message, WalStream};
 pub use rows::{Row, Rows};
 pub use target::Target;
+pub use warnings::Warnings;
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {

@@ -25,15 +25,17 @@ pub(crate) struct Formats {
     pub image_compressed: u8,
     /// Whether extensions can write WAL records of their own kinds.
     pub custom_resource_managers: bool,
+    /// The operation of the WAL record that drops a database.
+    pub drop_database: u8,
 }
 
 #[rustfmt::skip]
 static FORMATS: [Formats; 5] = [
-    Formats { major: Major(14), catalog_version: 202107181, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD10D, manifest_version: 1, image_apply: 0x04, image_compressed: 0x02, custom_resource_managers: false },
-    Formats { major: Major(15), catalog_version: 202209061, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD110, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
-    Formats { major: Major(16), catalog_version: 202307071, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD113, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
-    Formats { major: Major(17), catalog_version: 202406281, control_version: 1700, control_crc_offset: 288, wal_magic: 0xD116, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
-    Formats { major: Major(18), catalog_version: 202506291, control_version: 1800, control_crc_offset: 292, wal_magic: 0xD118, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true },
+    Formats { major: Major(14), catalog_version: 202107181, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD10D, manifest_version: 1, image_apply: 0x04, image_compressed: 0x02, custom_resource_managers: false, drop_database: 0x10 },
+    Formats { major: Major(15), catalog_version: 202209061, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD110, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20 },
+    Formats { major: Major(16), catalog_version: 202307071, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD113, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20 },
+    Formats { major: Major(17), catalog_version: 202406281, control_version: 1700, control_crc_offset: 288, wal_magic: 0xD116, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20 },
+    Formats { major: Major(18), catalog_version: 202506291, control_version: 1800, control_crc_offset: 292, wal_magic: 0xD118, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20 },
 ];
 
 impl Major {

@@ -238,13 +238,17 @@ impl Appender {
 
     /// Makes the contents durable. The directory entry is the caller's to sync.
     pub fn finish(&mut self) -> io::Result<()> {
-        self.write_pending(self.pending.len())?;
-        self.window.drain()?;
-        self.file.set_len(self.written)?;
+        self.finish_without_sync()?;
         self.file.sync_all()?;
         // A page that was still busy when its range was dropped can go now.
         let _ = rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed);
         Ok(())
+    }
+
+    pub fn finish_without_sync(&mut self) -> io::Result<()> {
+        self.write_pending(self.pending.len())?;
+        self.window.drain()?;
+        self.file.set_len(self.written)
     }
 
     fn write_pending(&mut self, length: usize) -> io::Result<()> {

@@ -158,6 +158,14 @@ impl<'a> Destination<'a> {
 
     fn take_wal_directory(&mut self, location: &Path) -> Result<()> {
         let (top, link) = (open_top(location)?, Path::new(WAL_DIRECTORY));
+        lock(&top, location)?;
+        // A failure empties it, and it may have been filled since it was first looked at.
+        if Occupancy::of(location)? != Occupancy::Free {
+            return Err(Error::refused(
+                format!("{location:?} is not empty"),
+                "name a new or empty directory",
+            ));
+        }
         self.layout
             .ownership
             .apply_to_directory(&top)

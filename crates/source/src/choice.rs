@@ -39,6 +39,7 @@ pub struct Facts {
     /// Nothing if the role may not know.
     pub locations: Option<Locations>,
     pub directory_mode: u32,
+    pub archives_wal: bool,
     /// The data directory's user and group, if it is on this host.
     pub owner: Option<(u32, u32)>,
     /// For further connections to the same server.
@@ -130,6 +131,14 @@ impl Source {
         }
     }
 
+    /// Of the connection that will run the backup.
+    pub fn warnings(&self) -> cluster::Warnings {
+        match &self.way {
+            Way::Session(session, _) => session.server.warnings(),
+            Way::Stream(replication, _) => replication.warnings(),
+        }
+    }
+
     pub fn local_directory(&self) -> Option<&DataDirectory> {
         let Way::Session(_, files) = &self.way else { return None };
         if let Files::Local(directory, _) = &**files { Some(directory) } else { None }
@@ -161,7 +170,7 @@ fn open_session(
     if !may_be_local {
         privileges.require(needs(Kind::Sql))?;
     }
-    let session = Session::open(server.take().expect("the caller has one"))?;
+    let mut session = Session::open(server.take().expect("the caller has one"))?;
     let path =
         wish.data_directory.as_ref().or(facts.locations.as_ref().map(|it| &it.data_directory));
     let local = path.filter(|_| may_be_local).map(|path| DataDirectory::of_session(&session, path));
@@ -174,11 +183,19 @@ fn open_session(
         }
         _ => {
             privileges.require(needs(Kind::Sql))?;
-            let directory =
-                RemoteDirectory::of_session(&session, &privileges.role, wish.connections)?;
+            // The database's own users need some too.
+            let spare = usize::try_from(session.server.free_connections()? / 2).unwrap_or(0);
+            let directory = RemoteDirectory::of_session(
+                &session,
+                &privileges.role,
+                spare.clamp(1, wish.connections),
+            )?;
             let count = directory.connections();
-            let limited =
-                if count < wish.connections { ", which is all that the server allows" } else { "" };
+            let limited = if count < wish.connections {
+                ", since the server has no more to spare"
+            } else {
+                ""
+            };
             observer.note(&format!("reading over {count} SQL connections{limited}"));
             observer.note(CACHE_NOTE);
             facts.kind = Kind::Sql;
@@ -203,11 +220,14 @@ impl Facts {
         connection_settings: Vec<(String, Vec<u8>)>,
     ) -> Result<Self> {
         let allows_group = replication.show("data_directory_mode")? == "0750";
+        let standby = replication.show("in_hot_standby")? == "on";
+        let archive_mode = replication.show("archive_mode")?;
         Ok(Facts {
+            archives_wal: archive_mode == "always" || (archive_mode == "on" && !standby),
             kind: Kind::Replication,
             major: replication.major,
             version_num: replication.version_num(),
-            standby: replication.show("in_hot_standby")? == "on",
+            standby,
             control: replication.expected_control()?,
             locations: replication.locations(),
             directory_mode: if allows_group { 0o750 } else { 0o700 },

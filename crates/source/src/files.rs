@@ -50,12 +50,27 @@ pub(crate) enum Content {
 
 type Opening<'a> = Box<dyn Iterator<Item = Result<Arc<OpenFile>>> + Send + 'a>;
 
-/// Whether the server may rewrite or remove the file at any moment, and needs all of it or none.
-fn is_replaced_whole(info: &FileInfo) -> bool {
-    let folder = info.path.as_path().parent().unwrap_or(Path::new(""));
-    let is_among = |names: &[&str]| names.iter().any(|name| folder == Path::new(name));
-    is_among(&["pg_twophase", "pg_stat", "pg_logical"])
-        || (is_among(&[""]) && info.size <= FRAME_BYTES as u64)
+/// The server's own folders and its logs hold none.
+pub(crate) fn may_be_configuration(path: &Path) -> bool {
+    let top = path.parent().and_then(|folder| folder.iter().next()).unwrap_or_default();
+    let is_the_servers = top.as_encoded_bytes().starts_with(b"pg_")
+        || ["base", "global", "log"].iter().any(|it| top == *it);
+    !is_the_servers || is_conf(path)
+}
+
+pub(crate) fn is_conf(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "conf")
+}
+
+/// Whether the file may be rewritten or removed at any moment, and is useless in part. What looks
+/// empty may be a pipe, which would never end.
+fn is_replaced_whole(FileInfo { path, size, .. }: &FileInfo) -> bool {
+    let path = path.as_path();
+    let is_state = ["pg_twophase", "pg_stat", "pg_logical"]
+        .iter()
+        .any(|name| path.parent() == Some(name.as_ref()));
+    (*size > 0 || is_conf(path))
+        && (is_state || (*size <= FRAME_BYTES as u64 && may_be_configuration(path)))
 }
 
 impl FileInfo {
@@ -151,7 +166,7 @@ impl Files {
                     Content::Local(Box::new(file))
                 })
             }
-            Files::Sql(directory) if info.size > 0 && is_replaced_whole(&info) => {
+            Files::Sql(directory) if is_replaced_whole(&info) => {
                 let bytes = directory.read(info.path.as_path());
                 bytes.inspect(|bytes| info.size = bytes.len() as u64).map(Content::Held)
             }
@@ -205,10 +220,5 @@ impl Files {
             Files::Stream(stream) => stream,
             _ => self.directory().expect("it is no stream"),
         }
-    }
-
-    /// What the server has warned of while sending.
-    pub fn take_warnings(&self) -> Vec<String> {
-        if let Files::Stream(stream) = self { stream.take_warnings() } else { Vec::new() }
     }
 }

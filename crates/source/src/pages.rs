@@ -83,7 +83,10 @@ impl PageChecker<'_> {
         for &delay in
             if file.fork.is_map() { &MAP_REREAD_DELAYS_MS[..] } else { &REREAD_DELAYS_MS[..] }
         {
-            let Some(reread) = reread.as_mut().filter(|_| !bad.is_empty()) else { break };
+            // No read can tear an LSN.
+            let may_be_torn =
+                bad.iter().any(|(_, problem)| !matches!(problem, Problem::FutureLsn(_)));
+            let Some(reread) = reread.as_mut().filter(|_| may_be_torn) else { break };
             std::thread::sleep(Duration::from_millis(delay));
             for (index, _) in std::mem::take(&mut bad) {
                 let page = bytes

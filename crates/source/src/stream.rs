@@ -34,7 +34,6 @@ pub struct Stream {
 struct Shared {
     /// The files that might be configuration.
     kept: BTreeMap<PathBuf, Vec<u8>>,
-    warnings: Vec<String>,
     ended: Option<Ended>,
 }
 
@@ -60,7 +59,7 @@ impl Stream {
 
         let ((send_file, files), (send_outcome, outcome)) = (bounded(FILES_AHEAD), bounded(1));
         let shared = Arc::<Mutex<Shared>>::default();
-        let archives = Archives::new(backup, Arc::clone(&shared));
+        let archives = Archives::new(backup);
         let mut unpacker =
             Unpacker::new(send_file, Arc::clone(&shared), work.includes_wal, facts.directory_mode);
         let codec = work.compression.as_ref().map(|compression| compression.codec);
@@ -108,10 +107,6 @@ impl Stream {
 
     pub(crate) fn end(&self) -> Result<Ended> {
         Ok(lock(&self.shared).ended.take().expect("every file has been read"))
-    }
-
-    pub(crate) fn take_warnings(&self) -> Vec<String> {
-        std::mem::take(&mut lock(&self.shared).warnings)
     }
 }
 

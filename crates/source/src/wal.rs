@@ -3,6 +3,7 @@
 //!
 //! Every record is checked on the way, so that a backup whose WAL cannot be replayed fails.
 
+use std::collections::HashSet;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -56,7 +57,7 @@ pub struct WalTap {
     pub replication: Replication,
     slot: Option<String>,
     /// A stream that moves its slot could be chosen as the standby that every commit waits for.
-    may_move_slot: bool,
+    pub may_move_slot: bool,
     /// Nothing to report only when the server asks.
     pub report_interval: Option<Duration>,
 }
@@ -68,6 +69,10 @@ pub struct Followed {
     pub first_touches: FirstTouches,
     /// How far the server's clock is ahead of ours.
     pub clock_lead: SignedDuration,
+    /// Replay makes other databases by copying these from the backup.
+    copied_databases: HashSet<u32>,
+    /// One of those whose files were then removed, so that the backup may lack them.
+    lost_database: Option<u32>,
 }
 
 impl WalTap {
@@ -122,6 +127,8 @@ impl WalTap {
                 created_tablespaces: Vec::new(),
                 first_touches: FirstTouches::default(),
                 clock_lead: SignedDuration::MIN,
+                copied_databases: HashSet::new(),
+                lost_database: None,
             },
         };
         loop {
@@ -136,8 +143,8 @@ impl WalTap {
             let Some((next, switch_point)) = follower.receive(&mut stream)? else {
                 let reached = follower.reader.verified_up_to().min(follower.position);
                 let followed = follower.finish()?;
-                // A standby that is to use the slot goes on from here.
-                if self.slot.is_some() {
+                // A standby that is to use the slot goes on from here, and must find it free.
+                if self.may_move_slot {
                     let confirmed =
                         stream.report(reached.0, Some(reached.0)).and_then(|()| stream.finish());
                     confirmed.map_err(Error::server(ACTION))?;
@@ -233,6 +240,13 @@ impl<S: WalSink> Follower<'_, S> {
             let followed = &mut self.followed;
             let fed = self.reader.feed(part, |record| followed.note(record));
             fed.map_err(|error| Error::DamagedWal(error.to_string()))?;
+            if let Some(oid) = self.followed.lost_database {
+                let problem = format!(
+                    "the database with OID {oid} was moved to another tablespace, or copied and dropped, during the \
+                     backup; replay could not bring its files back, so no backup was stored"
+                );
+                return Err(Error::Unfit { problem, hint: "run the backup again" }.into());
+            }
             self.sink.append(part)?;
             self.position.0 += part.len() as u64;
             if self.missing_bytes() == 0 {
@@ -287,6 +301,12 @@ impl Followed {
     /// A segment's records are seen twice if the timeline changes in it.
     fn note(&mut self, record: &Record<'_>) {
         record.blocks().iter().for_each(|reference| self.first_touches.hear(reference));
+        if let Some((new, old)) = record.copied_database() {
+            self.copied_databases.insert(old);
+            self.lost_database = self.lost_database.or((new == old).then_some(old));
+        }
+        let dropped = record.dropped_database().filter(|oid| self.copied_databases.contains(oid));
+        self.lost_database = self.lost_database.or(dropped);
         // An in-place tablespace has no location of its own.
         if let Some((oid, location @ [_, ..])) = record.created_tablespace() {
             let created = Tablespace { oid, location: RawPath(location.to_vec()) };

@@ -65,9 +65,7 @@ impl Job<'_> {
                     }
                     other => Some(other.map_err(Error::from)),
                 });
-            let copied = copier.copy(opened, &mut tally);
-            files.take_warnings().iter().for_each(|warning| self.observer.warn(warning));
-            copied
+            copier.copy(opened, &mut tally)
         };
         let (ended, followed) = std::thread::scope(|scope| {
             let wal = (self.follows_wal && !follows_later)

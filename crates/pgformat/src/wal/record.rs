@@ -30,6 +30,7 @@ const OPERATION_MASK: u8 = 0xF0;
 const SWITCH: Kind = (0, 0x40);
 const OVERWRITE_CONTINUATION: Kind = (0, 0xD0);
 const TRUNCATE_RELATION: Kind = (2, 0x20);
+const COPY_DATABASE: Kind = (4, 0x00);
 const CREATE_TABLESPACE: Kind = (5, 0x00);
 
 const LAST_BLOCK_TAG: u8 = 32;
@@ -62,6 +63,7 @@ pub struct Record<'a> {
     /// Where the record begins.
     pub lsn: Lsn,
     kind: Kind,
+    drop_database: Kind,
     blocks: &'a [BlockReference],
     /// Empty for a record longer than `KEPT_BYTES`.
     main_data: &'a [u8],
@@ -76,6 +78,18 @@ impl Record<'_> {
     pub fn created_tablespace(&self) -> Option<(u32, &[u8])> {
         let mut data = self.main_data_of(CREATE_TABLESPACE)?;
         Some((data.u32()?, split_at_first(data.0, 0).0))
+    }
+
+    /// The new and the old database, where replay copies a folder instead of finding its pages in
+    /// the WAL. They are the same for a move to another tablespace.
+    pub fn copied_database(&self) -> Option<(u32, u32)> {
+        let mut data = self.main_data_of(COPY_DATABASE)?;
+        let (new, _tablespace) = (data.u32()?, data.u32()?);
+        Some((new, data.u32()?))
+    }
+
+    pub fn dropped_database(&self) -> Option<u32> {
+        self.main_data_of(self.drop_database)?.u32()
     }
 
     /// The relation that this record truncates, and its new length in blocks.
@@ -213,6 +227,7 @@ impl Assembler {
         Ok(Record {
             lsn,
             kind: (manager, self.header[INFO_OFFSET] & OPERATION_MASK),
+            drop_database: (COPY_DATABASE.0, formats.drop_database),
             blocks: &self.blocks,
             main_data: self.body_start.get(body_bytes - main_bytes..body_bytes).unwrap_or_default(),
         })

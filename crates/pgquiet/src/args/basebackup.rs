@@ -17,8 +17,9 @@ pub struct BaseBackup {
     /// The new directory, absent or empty; - is standard output, for the tar format
     #[arg(long, short = 'D', value_name = "DIRECTORY", required_unless_present = "target")]
     pub pgdata: Option<PathBuf>,
-    #[arg(long, short = 'F', value_enum, default_value = "plain")]
-    pub format: Format,
+    /// [default: plain]
+    #[arg(long, short = 'F', value_enum)]
+    pub format: Option<Format>,
     /// Take only the changes since the backup of this manifest
     #[arg(long, short, value_name = "OLDMANIFEST")]
     pub incremental: Option<PathBuf>,

@@ -1,54 +1,95 @@
 //! The flags that say where to connect, as psql has them.
 
-use std::ffi::OsString;
+use std::ffi::{CStr, OsString};
 use std::io::IsTerminal;
 use std::os::unix::ffi::OsStrExt;
 
 use anyhow::anyhow;
-use clap::Args;
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, Command, FromArgMatches};
 use cluster::Target;
 use quietio::Interrupt;
 
-#[derive(Args, Default)]
+#[derive(Clone, Default)]
 pub struct Connection {
+    /// Each keyword and value, and where it came from.
+    given: Vec<(&'static CStr, OsString, Option<ValueSource>)>,
+    no_password: bool,
+    password: bool,
+}
+
+#[derive(Args)]
+struct Flags {
     /// Database name, connection string or URI
     #[arg(long, short)]
-    pub dbname: Option<OsString>,
+    dbname: Option<OsString>,
     /// Server host or socket folder
     #[arg(long, short)]
-    pub host: Option<OsString>,
+    host: Option<OsString>,
     /// Server port
     #[arg(long, short)]
-    pub port: Option<OsString>,
+    port: Option<OsString>,
     /// Role to connect as
     #[arg(long, short = 'U')]
-    pub username: Option<OsString>,
+    username: Option<OsString>,
     /// Never ask for a password
     #[arg(long, short = 'w', overrides_with = "password")]
-    pub no_password: bool,
+    no_password: bool,
     /// Ask for a password before connecting
     #[arg(long, short = 'W')]
-    pub password: bool,
+    password: bool,
+}
+
+impl Args for Connection {
+    fn augment_args(command: Command) -> Command {
+        Flags::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Flags::augment_args_for_update(command)
+    }
+}
+
+impl FromArgMatches for Connection {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let Flags { dbname, host, port, username, no_password, password } =
+            Flags::from_arg_matches(matches)?;
+        // A connection string comes last, so that it wins over the other flags as it does in psql.
+        let flags = [
+            (c"host", "host", host),
+            (c"port", "port", port),
+            (c"user", "username", username),
+            (c"dbname", "dbname", dbname),
+        ];
+        let given = flags
+            .into_iter()
+            .filter_map(|(keyword, id, value)| Some((keyword, value?, matches.value_source(id))));
+        Ok(Connection { given: given.collect(), no_password, password })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Connection::from_arg_matches(matches).map(|updated| *self = updated)
+    }
 }
 
 impl Connection {
     pub fn is_given(&self) -> bool {
-        [&self.dbname, &self.host, &self.port, &self.username].iter().any(|value| value.is_some())
+        !self.given.is_empty()
+    }
+
+    /// In pg_basebackup, the other flags win over a connection string.
+    pub fn with_flags_first(&self) -> Self {
+        Connection { given: self.given.iter().rev().cloned().collect(), ..*self }
     }
 
     /// Asks for a password if told to, or if the server wants one and somebody is there to type it.
     pub fn target(&self, interrupt: &Interrupt) -> anyhow::Result<Target> {
-        // A connection string comes last, so that it wins over the other flags as it does in psql.
-        let given = [
-            (c"host", &self.host),
-            (c"port", &self.port),
-            (c"user", &self.username),
-            (c"dbname", &self.dbname),
-        ];
-        let target = (given
-            .into_iter()
-            .filter_map(|(keyword, value)| Some((keyword, value.as_ref()?))))
-        .fold(Target::default(), |target, (keyword, value)| target.with(keyword, value.as_bytes()));
+        // What was typed wins over any setting.
+        let mut given = self.given.clone();
+        given.sort_by_key(|&(.., source)| source);
+        let target = given.iter().fold(Target::default(), |target, (keyword, value, _)| {
+            target.with(keyword, value.as_bytes())
+        });
         let is_attended = !self.no_password && std::io::stdin().is_terminal();
         if !(self.password || (is_attended && cluster::needs_password(&target, interrupt))) {
             return Ok(target);

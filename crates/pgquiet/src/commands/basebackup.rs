@@ -82,21 +82,24 @@ fn output(args: &BaseBackup) -> anyhow::Result<Output> {
         (Some(_), Some(_), _) => {
             bail!("-D cannot be used with --target\nhint: leave one of them out")
         }
-        (Some(target), None, _) => Output::Server(target.clone()),
+        (Some(_), None, Some(_)) => {
+            bail!("--format cannot be used with --target\nhint: leave it out")
+        }
+        (Some(target), None, None) => Output::Server(target.clone()),
         (None, None, _) => {
             bail!("there is nowhere to put the backup\nhint: name a directory with -D")
         }
-        (None, Some(directory), Format::Plain) => {
+        (None, Some(directory), None | Some(Format::Plain)) => {
             return Ok(Output::Plain {
                 directory: directory.clone(),
                 tablespace_mappings: args.tablespace_mapping.clone(),
                 wal_directory: args.waldir.clone(),
             });
         }
-        (None, Some(directory), Format::Tar) if directory == Path::new("-") => {
+        (None, Some(directory), Some(Format::Tar)) if directory == Path::new("-") => {
             Output::StandardOutput
         }
-        (None, Some(directory), Format::Tar) => Output::Tar(directory.clone()),
+        (None, Some(directory), Some(Format::Tar)) => Output::Tar(directory.clone()),
     };
     for (flag, is_given) in
         [("--waldir", args.waldir.is_some()), ("-T", !args.tablespace_mapping.is_empty())]
@@ -119,7 +122,7 @@ fn options(args: &BaseBackup, bulk: &Bulk) -> anyhow::Result<Options> {
             anyhow!("--compress: {problem}\nhint: change it, or compress on the server")
         })?;
     Ok(Options {
-        source: bulk.wish(&args.connection, args.source, None)?,
+        source: bulk.wish(&args.connection.with_flags_first(), args.source, None)?,
         output,
         compression,
         label: args.label.clone(),

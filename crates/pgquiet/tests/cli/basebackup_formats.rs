@@ -39,6 +39,7 @@ fn unpack(archive: &Path, into: &Path) {
     as_server_user(&mut Command::new("mkdir")).args(["-p", "-m", "700"]).arg(into).run();
     as_server_user(&mut Command::new("tar"))
         .env("PATH", path)
+        .args(archive.extension().is_some_and(|it| it == "lz4").then_some("-Ilz4"))
         .arg("-C")
         .arg(into)
         .arg("-xf")

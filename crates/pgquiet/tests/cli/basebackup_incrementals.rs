@@ -38,9 +38,10 @@ impl Chain {
     fn assert_combines_to(&self, server: &Cluster) {
         let (theirs, ours) = (self.0.join("theirs"), self.0.join("ours"));
         server.tool("pg_combinebackup").args(["-N", "-o"]).arg(&theirs).args(&self.1).run();
-        assert_matches(&theirs, server);
+        server.tool("pg_verifybackup").arg(&theirs).run();
+        assert_eq!(Cluster::recover(&theirs).table_digests(), server.table_digests());
         self.1.iter().fold(pgquiet("combine").option("-o", &ours), Invocation::arg).succeeds();
-        testkit::assert_backup_verifies(ours);
+        assert_matches(&ours, server);
     }
 }
 
@@ -63,15 +64,14 @@ fn a_chain_from_all_sources_is_small_and_combines() {
 
 #[test]
 fn rows_that_were_cut_off_stay_gone_even_with_pg_combinebackup() {
-    for (source, has_backup_between) in [("local", false), ("sql", true)] {
+    for (source, between) in [("local", None), ("sql", Some("sql")), ("local", Some("replication"))]
+    {
         let (server, mut chain) = (summarizing(18).start(), Chain::new());
         server
             .sql("CREATE TABLE numbers AS SELECT generate_series(1, 200000) AS id; VACUUM numbers");
         chain.take(&server, source);
         server.sql("DELETE FROM numbers WHERE id > 100000; VACUUM numbers");
-        if has_backup_between {
-            chain.take(&server, source);
-        }
+        between.map(|source| chain.take(&server, source));
         server.sql("COPY numbers FROM PROGRAM 'seq 30000'");
         chain.take(&server, source);
         chain.assert_combines_to(&server);

@@ -126,3 +126,19 @@ fn a_full_disk_is_reported_and_given_back() {
         assert!(!disk.path().join("copy").exists());
     }
 }
+
+#[test]
+fn a_backup_without_wal_says_when_the_archive_will_not_have_it() {
+    let (mut server, scratch) = (Cluster::builder().start(), Scratch::new());
+    let bare = basebackup(&server, "auto", &scratch.join("bare")).arg("-Xn").succeeds();
+    bare.assert_tells(&["does not archive its WAL"]);
+
+    server.configure("archive_mode", "on");
+    server.configure("archive_command", "false");
+    server.restart();
+    let mut waiting =
+        basebackup(&server, "auto", &scratch.join("stuck")).args(&["-Xn", "-v"]).spawn();
+    waiting.wait_for_message("waiting for the WAL to be archived");
+    waiting.signal(Signal::INT);
+    waiting.fails_with(&["interrupted"]);
+}

@@ -173,3 +173,15 @@ fn the_settings_file_takes_no_password() {
     outcome.assert_tells(&["there is no setting \"password\""]);
     assert!(!outcome.stderr.contains("hunter2"));
 }
+
+#[test]
+fn flags_and_connection_strings_rank_as_in_the_tools_that_users_know() {
+    let (server, repo) = (Cluster::builder().start(), Repo::new());
+    let (right, wrong) = (server.socket_dir().to_str().unwrap(), "/nonexistent");
+    let string = |host| format!("host={host} replication=true");
+    repo.backup(&server).args(&["-h", wrong, "-d", &string(right)]).succeeds();
+    repo.backup(&server).env("PGQUIET_DBNAME", string(wrong)).option("-h", right).succeeds();
+    let copy = || basebackup(&server, "local", &repo.unused_path());
+    copy().args(&["-h", right, "-d", &string(wrong)]).succeeds();
+    copy().env("PGQUIET_HOST", wrong).option("-d", string(right)).succeeds();
+}

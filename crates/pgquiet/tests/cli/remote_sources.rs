@@ -155,13 +155,13 @@ fn a_connection_that_reaches_another_server_is_refused() {
 fn a_server_with_few_connections_to_spare_gets_fewer() {
     let (server, repo) = (small_cluster(), Repo::new());
     server.sql(
-        "CREATE ROLE reader LOGIN REPLICATION CONNECTION LIMIT 6;
+        "CREATE ROLE reader LOGIN REPLICATION CONNECTION LIMIT 5;
          GRANT EXECUTE ON FUNCTION pg_backup_start(text, boolean), pg_backup_stop(boolean),
              pg_ls_dir(text, boolean, boolean), pg_stat_file(text, boolean),
              pg_read_binary_file(text, bigint, bigint, boolean) TO reader",
     );
     let backup = repo.backup(&server).args(&["-U", "reader", "-j", "16"]).succeeds();
-    backup.assert_tells(&["SQL connections, which is all that the server allows"]);
+    backup.assert_tells(&["over 2 SQL connections, since the server has no more to spare"]);
     repo.assert_restores(&server);
 }
 
@@ -200,10 +200,11 @@ fn files_that_vanish_or_change_during_the_backup_do_no_harm() {
         backup.wait_for_message("copying");
         backup.while_paused(|| {
             server.sql("DROP TABLE dropped; TRUNCATE emptied; COMMIT PREPARED 'one'");
-            server.sql("DROP DATABASE doomed");
             server.sql("ALTER SYSTEM SET application_name = 'a value that makes the file longer'");
             server.sql("CHECKPOINT");
         });
+        // This waits for a sender that is blocked.
+        server.sql("DROP DATABASE doomed");
         backup.exits(0);
         repo.assert_restores(&server);
     }
@@ -279,12 +280,36 @@ fn a_stream_never_becomes_the_synchronous_standby() {
     server.sql(
         "ALTER SYSTEM SET synchronous_standby_names = '*'; SELECT pg_reload_conf(), pg_sleep(0.2)",
     );
+    let mut commit = server.tool("psql").args(["-c", "DELETE FROM items"]).spawn().unwrap();
+    let is_waiting = "SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+    server.wait_for(is_waiting);
     let mut backup =
-        repo.backup(&server).args(&["--source", "replication", "--max-rate", "4MB"]).spawn();
+        repo.backup(&server).args(&["--source", "replication", "--max-rate", "8MB"]).spawn();
     let reported = "SELECT count(*) FROM pg_stat_replication WHERE write_lsn IS NOT NULL";
     backup.wait_until("its stream has reported", || server.sql(reported) == "1");
     assert_eq!(
         server.sql(&format!("{reported} AND flush_lsn IS NULL AND sync_state = 'async'")),
         "1"
     );
+    backup.exits(0);
+    assert_eq!(server.sql(is_waiting), "t");
+    commit.kill().and_then(|()| commit.wait()).unwrap();
+}
+
+#[test]
+fn a_database_that_replay_would_copy_from_missing_files_fails_the_backup() {
+    let moving = "ALTER DATABASE sales SET TABLESPACE space";
+    for (major, statements) in [
+        (18, &[moving][..]),
+        (18, &["CREATE DATABASE copy TEMPLATE sales STRATEGY file_copy", "DROP DATABASE sales"]),
+        (14, &["CREATE DATABASE copy TEMPLATE sales", "DROP DATABASE sales"]),
+    ] {
+        let (server, repo) = (Cluster::builder().major(major).start(), Repo::new());
+        add_tablespace(&server, "space");
+        server.sql("CREATE DATABASE sales");
+        let mut backup = repo.slow_backup(&server);
+        backup.while_paused(|| statements.iter().for_each(|sql| drop(server.sql(sql))));
+        backup.fails_with(&["was moved to another tablespace, or copied and dropped"]);
+        assert!(repo.backup_ids().is_empty());
+    }
 }

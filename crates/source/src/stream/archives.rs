@@ -1,19 +1,16 @@
 //! The bytes of a BASE_BACKUP's archives, one archive after another.
 
 use std::io::{self, Read};
-use std::sync::{Arc, Mutex};
 
 use cluster::{BaseBackup, CopyBytes, Delivery};
 use pgformat::Lsn;
 
-use super::{Shared, lock};
 use crate::{Error, Result};
 
 const ACTION: &str = "receive the backup";
 
 pub(super) struct Archives {
     backup: BaseBackup,
-    shared: Arc<Mutex<Shared>>,
     unread: Option<CopyBytes>,
     /// What ended the current archive.
     boundary: Option<Result<Boundary>>,
@@ -25,8 +22,8 @@ pub(super) enum Boundary {
 }
 
 impl Archives {
-    pub fn new(backup: BaseBackup, shared: Arc<Mutex<Shared>>) -> Self {
-        Archives { backup, shared, unread: None, boundary: None }
+    pub fn new(backup: BaseBackup) -> Self {
+        Archives { backup, unread: None, boundary: None }
     }
 
     /// Skips what is left of the current archive.
@@ -58,7 +55,6 @@ impl Archives {
             Ok(Delivery::End(row)) => row.parse(0).map(Boundary::End),
             Err(error) => Err(error),
         };
-        lock(&self.shared).warnings.extend(self.backup.take_warnings());
         self.boundary = Some(boundary.map_err(Error::server(ACTION)));
     }
 }

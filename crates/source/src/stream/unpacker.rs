@@ -14,7 +14,7 @@ use tar::{Archive, Entry, EntryType};
 
 use super::archives::{Archives, Boundary};
 use super::{Shared, lock};
-use crate::files::Content;
+use crate::files::{Content, is_conf, may_be_configuration};
 use crate::{Codec, Ended, Error, FileInfo, OpenFile, Result};
 
 /// The one that takes the pieces looks ahead by a piece or two, and must not find us waiting.
@@ -50,14 +50,6 @@ fn abandoned<T>(_: T) -> io::Error {
 fn read_exactly(input: &mut impl Read, length: usize) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; length];
     input.read_exact(&mut bytes).map(|()| bytes)
-}
-
-/// The server's own folders and its logs hold none.
-fn may_be_configuration(path: &Path) -> bool {
-    let folder = path.parent().and_then(|folder| folder.iter().next()).unwrap_or_default();
-    !(folder.as_encoded_bytes().starts_with(b"pg_")
-        || ["base", "global", "log"].iter().any(|it| folder == *it))
-        || path.extension().is_some_and(|extension| extension == "conf")
 }
 
 impl Unpacker {
@@ -173,9 +165,8 @@ impl Unpacker {
 
     fn hold(&mut self, bytes: Vec<u8>, info: FileInfo) -> io::Result<()> {
         let path = info.path.as_path();
-        let is_conf = path.extension().is_some_and(|extension| extension == "conf");
         // Other files must not use up the room that the real ones need.
-        let room = if is_conf { 2 * MOST_KEPT_BYTES } else { MOST_KEPT_BYTES };
+        let room = if is_conf(path) { 2 * MOST_KEPT_BYTES } else { MOST_KEPT_BYTES };
         if may_be_configuration(path) && self.kept_bytes + bytes.len() <= room {
             self.kept_bytes += bytes.len();
             lock(&self.shared).kept.insert(path.to_owned(), bytes.clone());
