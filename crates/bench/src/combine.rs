@@ -20,39 +20,50 @@ const PEER: &str = "pg_combinebackup";
 /// A program and its flags. The peer's rows come first.
 type Mode = (&'static str, &'static [&'static str]);
 
-const WITH_CLONING: [Mode; 5] = [
-    (PEER, &["--clone"]),
+/// Without syncfs the peer is slower, since it syncs one file at a time.
+const WITH_CLONING: [Mode; 4] = [
     (PEER, &["--clone", "--sync-method=syncfs"]),
     ("pgquiet", &[]),
     ("pgquiet", &["--no-verify-inputs"]),
-    ("pgquiet", &["--prefetch=on"]),
+    PREFETCHING,
 ];
-const WITHOUT_CLONING: [Mode; 5] = [
-    (PEER, &[]),
+const WITHOUT_CLONING: [Mode; 4] = [
     (PEER, &["--sync-method=syncfs"]),
     ("pgquiet", &[]),
     ("pgquiet", &["--copy-file-range"]),
-    ("pgquiet", &["--prefetch=on"]),
+    PREFETCHING,
 ];
+const PREFETCHING: Mode = ("pgquiet", &["--prefetch=on"]);
+
+/// The flags that `auto` decides on are measured at the smallest change only.
+fn cases(modes: &[Mode]) -> impl Iterator<Item = (u32, &Mode)> {
+    let is_extra = |mode: &Mode| *mode == PREFETCHING || mode.1 == ["--copy-file-range"];
+    let all =
+        PERCENTS.into_iter().flat_map(|percent| modes.iter().map(move |mode| (percent, mode)));
+    all.filter(move |(percent, mode)| *percent == PERCENTS[0] || !is_extra(mode))
+}
 
 pub fn run(lab: &Lab) -> Result<()> {
     prepare_for_changes(lab)?;
     lab.reset()?;
     let backups = lab.output("backups");
     take_backups(lab, &backups)?;
-    compare(lab, "the work folder's filesystem", &backups, None, &WITHOUT_CLONING)?;
+    compare(lab, "the work folder's filesystem", &backups, RUNS, &WITHOUT_CLONING)?;
     if !can_mount() {
         println!("\nXFS and Btrfs are left out: they need loop devices, and root or sudo.");
         return Ok(());
     }
-    for (name, filesystem) in [("XFS", Filesystem::Xfs), ("Btrfs", Filesystem::Btrfs)] {
+    for (name, filesystem, runs) in
+        [("XFS", Filesystem::Xfs, RUNS), ("Btrfs", Filesystem::Btrfs, 1)]
+    {
         let disk = Disk::new(filesystem, 3 * size_mib(&backups) as u64 + 1024);
+        disk.bypass_cache();
         lab.command("cp").arg("-a").args([&backups, disk.path()]).try_run().map_err(Error::msg)?;
         compare(
             lab,
             &format!("a loop-mounted {name} image"),
             &disk.path().join("backups"),
-            Some(disk.image()),
+            runs,
             &WITH_CLONING,
         )?;
     }
@@ -95,22 +106,13 @@ fn command(lab: &Lab, (program, flags): &Mode) -> Command {
     command
 }
 
-/// A loop device reads its `image` through the cache, so that is evicted too.
-fn compare(
-    lab: &Lab,
-    place: &str,
-    backups: &Path,
-    image: Option<&Path>,
-    modes: &[Mode],
-) -> Result<()> {
+fn compare(lab: &Lab, place: &str, backups: &Path, runs: u32, modes: &[Mode]) -> Result<()> {
     let (output, mut samples) = (backups.join("output"), Samples::new(lab, "combine"));
-    for run in lab.runs(RUNS) {
-        for (percent, mode) in
-            PERCENTS.into_iter().flat_map(|percent| modes.iter().map(move |mode| (percent, mode)))
-        {
+    for run in lab.runs(runs) {
+        for (percent, mode) in cases(modes) {
             lab.settle()?;
             let before = used_mib(backups)?;
-            [backups].into_iter().chain(image).for_each(evict);
+            evict(backups);
             let mut combine = command(lab, mode);
             combine
                 .args([backups.join("full"), backups.join(percent.to_string())])
@@ -142,11 +144,10 @@ fn compare(
     };
     table::print(
         &format!("Combining on {place}"),
-        "A full backup and one incremental. Cold cache, `--pace off`. Speed is against the fastest \
-         mode of pg_combinebackup; extents are those of the files over 1 MiB.",
-        lab.runs(RUNS),
+        "A full backup and one incremental. Cold cache, `--pace off`. Extents are those of the files over 1 MiB.",
+        lab.runs(runs),
         ["Changed: command", "Seconds", "Speed", "New space, MiB", "Extents"],
-        PERCENTS.into_iter().flat_map(|percent| modes.iter().map(move |mode| row(percent, mode))),
+        cases(modes).map(|(percent, mode)| row(percent, mode)),
     );
     Ok(())
 }

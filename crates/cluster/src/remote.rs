@@ -75,8 +75,11 @@ impl RemoteDirectory {
         // Pacing knows our own connections by this name.
         let target = session.server.target.clone().with(c"application_name", "pgquiet");
         let (interrupt, slot) = (session.server.interrupt.clone(), session.slot_folder());
+        // Once glibc has freed one large allocation, it stops returning each megabyte to the kernel
+        // and faulting it in again. The first read asks for that much, and touches none of it.
         let prepare = format!(
-            "SET plan_cache_mode = force_generic_plan; SET jit = off;
+            "SELECT pg_read_binary_file('PG_VERSION', 0, 8000000, true);
+            SET plan_cache_mode = force_generic_plan; SET jit = off;
             PREPARE read(bytea[], bigint[], bigint[]) AS SELECT pg_read_binary_file({PATH}, start, bytes, true)
                 FROM unnest($1, $2, $3) WITH ORDINALITY AS ranges(wanted, start, bytes, number) ORDER BY number;
             PREPARE status(bytea) AS SELECT {STATUS} FROM (SELECT $1 AS wanted) AS one, pg_stat_file({PATH}, true);

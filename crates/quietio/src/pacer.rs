@@ -125,6 +125,11 @@ impl Pacer {
         self.changed.notify_all();
     }
 
+    pub fn is_unlimited(&self) -> bool {
+        let limits = self.lock().limits;
+        limits.bytes_per_second.is_none() && !limits.low_priority
+    }
+
     pub fn read_meter(&self) -> Meter {
         let mut state = self.lock();
         let working = state.tasks_in_flight > 0;

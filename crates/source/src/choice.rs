@@ -196,7 +196,7 @@ fn open_session(
             } else {
                 ""
             };
-            observer.note(&format!("reading over {count} SQL connections{limited}"));
+            observer.note(&format!("reading over SQL connections, {count} at a time{limited}"));
             observer.note(CACHE_NOTE);
             facts.kind = Kind::Sql;
             Files::Sql(directory)

@@ -92,8 +92,10 @@ impl Disk {
         &self.mount_point
     }
 
-    pub fn image(&self) -> &Path {
-        &self.image
+    /// Makes the device read and write its image directly, so that it has no cache that a disk lacks.
+    pub fn bypass_cache(&self) {
+        let device = Command::new("findmnt").args(["-no", "SOURCE"]).arg(self.path()).run();
+        privileged("losetup").args(["--direct-io=on", &device]).run();
     }
 
     /// Loses whatever has not reached the device: copies the image without syncing it, and mounts

@@ -155,13 +155,13 @@ fn a_connection_that_reaches_another_server_is_refused() {
 fn a_server_with_few_connections_to_spare_gets_fewer() {
     let (server, repo) = (small_cluster(), Repo::new());
     server.sql(
-        "CREATE ROLE reader LOGIN REPLICATION CONNECTION LIMIT 5;
+        "CREATE ROLE reader LOGIN REPLICATION CONNECTION LIMIT 6;
          GRANT EXECUTE ON FUNCTION pg_backup_start(text, boolean), pg_backup_stop(boolean),
              pg_ls_dir(text, boolean, boolean), pg_stat_file(text, boolean),
              pg_read_binary_file(text, bigint, bigint, boolean) TO reader",
     );
     let backup = repo.backup(&server).args(&["-U", "reader", "-j", "16"]).succeeds();
-    backup.assert_tells(&["over 2 SQL connections, since the server has no more to spare"]);
+    backup.assert_tells(&["SQL connections, 2 at a time, since the server has no more to spare"]);
     repo.assert_restores(&server);
 }
 

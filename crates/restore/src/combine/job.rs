@@ -25,6 +25,7 @@ use crate::occupancy::{Occupancy, resolved};
 use crate::{Error, Result};
 
 const FILES_PER_PLANNING_TASK: usize = 64;
+const FILES_WAITING_TO_CLONE: usize = 16;
 
 type Manifest = Option<ManifestWriter<Appender>>;
 
@@ -228,7 +229,19 @@ impl<'a> Job<'a> {
             Sum::Inherited(_) | Sum::Derived { .. } => !may_skip,
             Sum::Computed(_) => true,
         };
-        Output { recipe, sum, reads_base, is_linked, parent, opened: Mutex::default() }
+        // All of a file's clones at once would be a burst that the pacer cannot meter.
+        let is_cloned_late = self.method == Method::Clone
+            && recipe.size > repo::FRAME_BYTES as u64
+            && self.crew.pacer.is_unlimited();
+        Output {
+            recipe,
+            sum,
+            reads_base,
+            is_linked,
+            is_cloned_late,
+            parent,
+            opened: Mutex::default(),
+        }
     }
 
     /// Returns how many bytes were cloned.
@@ -259,7 +272,9 @@ impl<'a> Job<'a> {
                     .write_manifest
                     .then(|| self.start_manifest(destination))
                     .transpose()?;
-                self.write_files(recipes, &site, &mut manifest, sync)?;
+                self.with_late_cloning(&site, sync, |finish| {
+                    self.write_files(recipes, &site, &mut manifest, finish)
+                })?;
                 self.observer.phase("making it durable", None);
                 self.write_label_and_manifest(destination, manifest)?;
                 window.drain().map_err(destination.failed("write into", Path::new("")))?;
@@ -278,12 +293,49 @@ impl<'a> Job<'a> {
             .map_err(destination.failed("write", Path::new(MANIFEST)))
     }
 
+    /// `body` hands over each file once it is checked, to be cloned if it is not yet, and synced.
+    fn with_late_cloning(
+        &self,
+        site: &Site<'_>,
+        sync: &(dyn Fn(PathBuf, Arc<File>) + Sync),
+        body: impl FnOnce(&dyn Fn(&Arc<Output<'a>>) -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
+        let interrupt = self.crew.pacer.interrupt();
+        let sync = |output: &Output<'_>| {
+            site.open(output)
+                .map(|opened| sync(output.recipe.path.clone(), Arc::clone(&opened.file)))
+        };
+        let (sender, checked) =
+            crossbeam_channel::bounded::<Arc<Output<'a>>>(FILES_WAITING_TO_CLONE);
+        let clone = move || {
+            interrupt.raise_if_failed(|| {
+                checked.iter().try_for_each(|output| {
+                    site.clone_whole(&output, interrupt).and_then(|()| sync(&output))
+                })
+            })
+        };
+        std::thread::scope(|scope| {
+            let cloners = [clone.clone(), clone].map(|clone| scope.spawn(clone));
+            let checked = interrupt.raise_if_failed(|| {
+                body(&move |output| match output.is_cloned_late {
+                    true => sender.send(Arc::clone(output)).map_err(|_| Error::Interrupted),
+                    false => sync(output),
+                })
+            });
+            let cloned = cloners.map(|cloner| {
+                cloner.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
+            let failures = cloned.into_iter().chain([checked]).filter_map(Result::err);
+            failures.min_by_key(|error| matches!(error, Error::Interrupted)).map_or(Ok(()), Err)
+        })
+    }
+
     fn write_files(
         &self,
         recipes: Vec<Recipe<'a>>,
         site: &Site<'_>,
         manifest: &mut Manifest,
-        sync: &dyn Fn(PathBuf, Arc<File>),
+        finish: &dyn Fn(&Arc<Output<'a>>) -> Result<()>,
     ) -> Result<()> {
         let mut parents = site.destination.parents();
         let outputs = recipes.into_iter().map(|recipe| {
@@ -310,7 +362,7 @@ impl<'a> Job<'a> {
                     self.observer.advance(built.piece.length as u64);
                     let Some(sums) = sums.take_if(|_| built.piece.is_last) else { continue };
                     let (checksum, recipe) = (sums.finish(&built.output)?, &built.output.recipe);
-                    sync(recipe.path.clone(), Arc::clone(&site.open(&built.output)?.file));
+                    finish(&built.output)?;
                     // A manifest covers WAL by its ranges.
                     if let Some(manifest) =
                         manifest.as_mut().filter(|_| !recipe.path.starts_with("pg_wal"))

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use pgformat::crc;
 use pgformat::manifest::Part;
-use quietio::{Buffer, Cloner, Reader, WriteWindow};
+use quietio::{Buffer, Cloner, Interrupt, Reader, WriteWindow};
 use repo::{FRAME_BYTES, Piece};
 
 use super::Method;
@@ -31,6 +31,8 @@ pub(super) struct Output<'chain> {
     /// Whether the whole base is read, and so checked.
     pub reads_base: bool,
     pub is_linked: bool,
+    /// Its pieces are only checked, and [`Site::clone_whole`] then makes the file.
+    pub is_cloned_late: bool,
     pub parent: Arc<File>,
     pub opened: Mutex<Option<Arc<Opened>>>,
 }
@@ -68,6 +70,17 @@ fn offsets(piece: Piece) -> Range<u64> {
 
 fn length(bytes: &Range<u64>) -> usize {
     bytes.end.saturating_sub(bytes.start) as usize
+}
+
+impl Opened {
+    /// Nothing for zeros.
+    fn origin_of(&self, run: &Run) -> Option<(&Source, u64)> {
+        match run.origin {
+            Origin::Base => Some((&self.base, run.bytes.start)),
+            Origin::Layer { index, offset } => Some((&self.layers[index], offset)),
+            Origin::Zeros => None,
+        }
+    }
 }
 
 impl Site<'_> {
@@ -199,7 +212,7 @@ impl Site<'_> {
         };
 
         let mut to_write: Vec<Range<u64>> = Vec::new();
-        for run in runs.iter().filter(|_| !output.is_linked) {
+        for run in runs.iter().filter(|_| !output.is_linked && !output.is_cloned_late) {
             if self.hand_to_kernel(&opened, recipe, run)? {
                 continue;
             }
@@ -221,13 +234,31 @@ impl Site<'_> {
         Ok(Built { output, piece, base_part, layer_parts, output_part, crc_change })
     }
 
+    /// A clone locks out the readers of its source, so it is best done while they read another file.
+    pub fn clone_whole(&self, output: &Output<'_>, interrupt: &Interrupt) -> Result<()> {
+        let (opened, recipe, mut buffer) = (self.open(output)?, &output.recipe, Vec::new());
+        for run in recipe.runs(&(0..recipe.size)) {
+            interrupt.check()?;
+            if self.hand_to_kernel(&opened, recipe, &run)? {
+                continue;
+            }
+            for start in run.bytes.clone().step_by(FRAME_BYTES) {
+                interrupt.check()?;
+                buffer.clear();
+                buffer.resize(length(&(start..run.bytes.end)).min(FRAME_BYTES), 0);
+                if let Some((source, offset)) = opened.origin_of(&run) {
+                    source.read_exactly(&mut buffer, offset + (start - run.bytes.start))?;
+                }
+                (self.window.write_at(&opened.file, &buffer, start))
+                    .map_err(self.destination.failed("write", &recipe.path))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Returns false if the run is still to be written.
     fn hand_to_kernel(&self, opened: &Opened, recipe: &Recipe<'_>, run: &Run) -> Result<bool> {
-        let (source, offset) = match run.origin {
-            Origin::Base => (&opened.base, run.bytes.start),
-            Origin::Layer { index, offset } => (&opened.layers[index], offset),
-            Origin::Zeros => return Ok(false),
-        };
+        let Some((source, offset)) = opened.origin_of(run) else { return Ok(false) };
         let Some((file, start)) = &source.file else { return Ok(false) };
         let (from, count) = ((file.as_fd(), start + offset), length(&run.bytes) as u64);
         let failed = self.destination.failed("write", &recipe.path);
