@@ -6,6 +6,8 @@ mod console;
 mod settings;
 mod units;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
 use quietio::Interrupt;
@@ -35,16 +37,29 @@ impl Exit {
     }
 }
 
+/// PostgreSQL's programs, and the commands that replace them.
+const REPLACEMENTS: [(&str, &str); 2] =
+    [("pg_basebackup", "basebackup"), ("pg_combinebackup", "combine")];
+
+/// A link with one of those programs' names runs its replacement, for callers that take only a path.
+fn command_line() -> Vec<OsString> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let program = words.first().and_then(|path| Path::new(path).file_name());
+    if let Some((_, command)) = REPLACEMENTS.iter().find(|(name, _)| program == Some(name.as_ref()))
+    {
+        words.splice(..1, ["pgquiet".into(), command.into()]);
+    }
+    words
+}
+
 fn main() -> ExitCode {
-    let command = match settings::parse() {
+    let words = command_line();
+    let is_replacement =
+        REPLACEMENTS.iter().any(|(_, command)| words.get(1).is_some_and(|word| word == command));
+    let command = match settings::parse(&words) {
         Ok(command) => command,
-        // The tools that these replace have one exit code for every failure.
-        Err(error)
-            if error.use_stderr()
-                && std::env::args_os()
-                    .nth(1)
-                    .is_some_and(|name| name == "combine" || name == "basebackup") =>
-        {
+        // Those programs have one exit code for every failure.
+        Err(error) if error.use_stderr() && is_replacement => {
             let _ = error.print();
             return ExitCode::from(Exit::Failed as u8);
         }

@@ -20,7 +20,7 @@ const FILE_NAME: &str = "pgquiet.toml";
 
 type Settings = BTreeMap<String, Vec<String>>;
 
-pub fn parse() -> Result<Command, clap::Error> {
+pub fn parse(words: &[OsString]) -> Result<Command, clap::Error> {
     let parser = with_settable_flags(Arguments::command(), accept_variable);
     let settings = match file_to_read() {
         Some(path) => read(&path, &parser).map_err(|problem| {
@@ -36,7 +36,7 @@ pub fn parse() -> Result<Command, clap::Error> {
         }
         None => flag,
     };
-    let matches = with_settable_flags(parser, apply).try_get_matches()?;
+    let matches = with_settable_flags(parser, apply).try_get_matches_from(words)?;
     Ok(Arguments::from_arg_matches(&matches)?.command)
 }
 

@@ -2,7 +2,7 @@
 
 use testkit::{Cluster, Scratch};
 
-use crate::harness::{SOURCES, add_table, basebackup, pgquiet, small_cluster};
+use crate::harness::{SOURCES, add_table, basebackup, pgquiet_linked_as, small_cluster};
 
 fn assert_follows(directory: &std::path::Path, primary: &Cluster, table: &str) -> Cluster {
     testkit::assert_backup_verifies(directory);
@@ -53,7 +53,7 @@ fn patronis_command_line_works_for_a_role_with_only_replication() {
     let connection =
         format!("user=replicator host={} port={}", primary.socket_dir().display(), primary.port());
     let directory = scratch.create_dir("data");
-    let command = pgquiet("basebackup")
+    let command = pgquiet_linked_as(&scratch.join("pg_basebackup"))
         .arg(format!("--pgdata={}", directory.display()))
         .args(&["-X", "stream"]);
     let command = command.arg(format!("--dbname={connection}"));

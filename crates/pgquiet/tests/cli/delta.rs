@@ -229,7 +229,7 @@ fn a_repository_inside_the_directory_is_refused() {
     source.stop();
     fs::rename(outside.path(), inside.path()).unwrap();
     let objects = fingerprint(inside.path());
-    delta(&inside, source.data_dir()).fails_with(&["repository is inside"]);
+    delta(&inside, source.data_dir()).fails_with(&["the repository", "is inside"]);
     assert_eq!(fingerprint(inside.path()), objects);
     assert!(source.data_dir().join("global/pg_control").exists());
 }

@@ -28,8 +28,18 @@ fn binary() -> PathBuf {
 /// Tests keep the machine busy, so pacing is off and checkpoints are fast unless a flag says
 /// otherwise.
 pub fn pgquiet(subcommand: &str) -> Invocation {
-    let mut command = testkit::command(binary());
-    as_server_user(&mut command).current_dir("/").arg(subcommand);
+    run_program(&binary()).arg(subcommand)
+}
+
+/// Through a link at `path`.
+pub fn pgquiet_linked_as(path: &Path) -> Invocation {
+    std::os::unix::fs::symlink(binary(), path).unwrap();
+    run_program(path)
+}
+
+fn run_program(path: &Path) -> Invocation {
+    let mut command = testkit::command(path);
+    as_server_user(&mut command).current_dir("/");
     Invocation(command)
         .env("PGQUIET_CONFIG", "/dev/null")
         .env("PGQUIET_PACE", "off")

@@ -14,7 +14,7 @@ pub use data::{
     fingerprint, flip_bit, overwrite, relation_in, small_cluster, tablespace_mapping,
 };
 pub use increments::{Chains, Method, change_items, number, summarizing, summarizing_cluster};
-pub use invocation::{Invocation, Running, pgquiet, pgquiet_as_root};
+pub use invocation::{Invocation, Running, pgquiet, pgquiet_as_root, pgquiet_linked_as};
 pub use judge::{assert_cannot_start, assert_matches, assert_sound, recover};
 pub use repo::{Repo, id_of};
 pub use sources::{REMOTE_SOURCES, SOURCES, basebackup};
