@@ -40,6 +40,9 @@ const GIVEN_UP_AFTER: Duration = Duration::from_secs(10);
 
 /// Priority does not rank across cgroups or sessions, so this share of the CPUs is left idle.
 const SPARE_CPU_SHARE: f64 = 0.15;
+/// Less will do where the statements themselves show when they lack CPU time, until the CPUs
+/// stay full: idle time cannot show by how much they are overloaded.
+const SPARE_CPU_SHARE_WITH_STATEMENTS: f64 = 0.05;
 
 /// Averages over a reading's time, in CPUs.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -111,6 +114,7 @@ pub struct Controller {
     throughput: f64,
     our_cpus: f64,
     usable_cpus: Option<f64>,
+    cpus_were_full: bool,
     /// How far the work is behind the floor. Negative while it is ahead.
     owed_bytes: f64,
     tally: Tally,
@@ -133,6 +137,7 @@ impl Controller {
             throughput: 0.0,
             our_cpus: 0.0,
             usable_cpus: None,
+            cpus_were_full: false,
             owed_bytes: 0.0,
             tally: Tally::default(),
         }
@@ -183,8 +188,16 @@ impl Controller {
             self.throughput = average(self.throughput, meter.moved_bytes as f64 / seconds, 0.3);
             self.our_cpus = average(self.our_cpus, cpu.map_or(0.0, |cpu| cpu.ours), 0.3);
         }
+        let sees_statements = self.baselines.contains_key(&Signal::Statements);
+        let is_full = cpu.is_some_and(|cpu| cpu.idle < 0.01 * cpu.total);
+        let stays_full = std::mem::replace(&mut self.cpus_were_full, is_full) && is_full;
+        let spare = if sees_statements && !stays_full {
+            SPARE_CPU_SHARE_WITH_STATEMENTS
+        } else {
+            SPARE_CPU_SHARE
+        };
         self.usable_cpus = cpu.map(|cpu| {
-            let usable = cpu.ours + cpu.idle - SPARE_CPU_SHARE * cpu.total;
+            let usable = cpu.ours + cpu.idle - spare * cpu.total;
             average(self.usable_cpus.unwrap_or(usable), usable, 0.15)
         });
     }
@@ -310,8 +323,8 @@ impl Controller {
         let rate = wanted.max(floor).min(self.ceiling());
         let limits = Limits {
             bytes_per_second: Some(rate as u64),
-            tasks_in_flight: (rate * 0.01 / MIB).max(2.0) as usize,
-            window_bytes: (rate * 0.001).clamp(MIB / 8.0, 4.0 * MIB) as u64,
+            tasks_in_flight: (rate * 0.02 / MIB).max(2.0) as usize,
+            window_bytes: (rate * 0.002).clamp(MIB / 8.0, 4.0 * MIB) as u64,
             flush_device: true,
             // On saturated CPUs, low priority would not reach even the floor.
             low_priority: wanted > floor && self.owed_bytes < self.floor(),
