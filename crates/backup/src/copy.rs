@@ -12,15 +12,12 @@ use repo::{
     Batches, Compression, Content, Draft, Entry, Extent, FileMap, Gatherer, Leftovers, PackKind,
     PackWriter, Parent, Piece, RawPath, SLOT_BYTES, SlotSet,
 };
-use source::{Facts, Files, Kind, OpenFile, PageChecker, Suspects};
+use source::{Facts, Files, OpenFile, PageChecker, Suspects};
 
 use crate::audit::Audit;
 use crate::summaries::Summaries;
 use crate::worker::{Flaws, Fresh, StoredBatch, StoredPiece, Task, Worker};
 use crate::{Error, Result};
-
-/// A disk reads a whole piece sooner than more runs of it than this. A network may not.
-const MOST_SEPARATE_READS: usize = 10;
 
 pub struct Copier<'a> {
     pub facts: &'a Facts,
@@ -132,10 +129,7 @@ impl<'a> Copier<'a> {
         let is_scattered =
             || parent.is_too_scattered(&task.inheritance, &task.file.info.path, piece);
         if !self.audit && !task.unnamed.is_empty() && (task.unnamed == all || !is_scattered()?) {
-            let named = all - task.unnamed;
-            let is_patchy =
-                self.facts.kind == Kind::Local && named.runs().count() > MOST_SEPARATE_READS;
-            task.to_read = if is_patchy { all } else { named };
+            task.to_read = all - task.unnamed;
         }
         Ok(task)
     }
