@@ -13,7 +13,6 @@ use crate::samples::Samples;
 use crate::table;
 
 const TOOL_RUNS: u32 = 5;
-const BUDGET_RUNS: u32 = 3;
 const METHOD: &str = "500 write transactions a second, tables warm, repository on the database's \
                       disk. Latency counts from each transaction's scheduled start.";
 
@@ -79,38 +78,6 @@ pub fn compare_tools(lab: &Lab) -> Result<()> {
         fs::write(path, chart::draw(&shown))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    Ok(())
-}
-
-pub fn compare_budgets(lab: &Lab) -> Result<()> {
-    let row = lab.pgquiet_row()?;
-    let mut contenders = Contender::control_and([]);
-    contenders.extend(lab.options.budgets.iter().map(|budget| Contender {
-        label: format!("`--latency-budget {budget}`"),
-        row: Some(row),
-        pgquiet_args: vec!["--latency-budget", budget],
-    }));
-    let mut samples = Samples::new(lab, "budget");
-    for run in lab.runs(BUDGET_RUNS) {
-        for contender in &contenders {
-            measure(lab, contender, run, &mut samples)?;
-        }
-    }
-    table::print(
-        "Latency budget",
-        &format!("{}. {METHOD}", row.label()),
-        lab.runs(BUDGET_RUNS),
-        [
-            "During",
-            "Seconds",
-            "p95 alone, ms",
-            "p95 during, ms",
-            "p95 ratio",
-            "p99, ms",
-            "Over 20 ms, %",
-        ],
-        contenders.iter().map(|contender| cells(&samples, contender)),
-    );
     Ok(())
 }
 

@@ -4,6 +4,7 @@
 //! standard error, and the raw figures to a JSON file in the work folder.
 
 mod basebackup;
+mod budget;
 mod cache;
 mod cgroup;
 mod chart;
@@ -45,7 +46,7 @@ fn main() -> Result<()> {
     for part in parts {
         match part {
             Part::Latency => latency::compare_tools(&lab)?,
-            Part::Budget => latency::compare_budgets(&lab)?,
+            Part::Budget => budget::run(&lab)?,
             Part::Idle => idle::run(&lab)?,
             Part::Saturated => saturated::run(&lab)?,
             Part::WorkingSet => working_set::run(&mut lab)?,

@@ -63,7 +63,7 @@ pub struct Options {
     #[arg(long)]
     pub no_restore: bool,
     /// Values of --latency-budget to compare
-    #[arg(long, value_delimiter = ',', default_value = "250us,1ms,5ms,50ms")]
+    #[arg(long, value_delimiter = ',', default_value = "100us,1ms,50ms")]
     pub budgets: Vec<String>,
     /// Draw latency over time as an SVG file, from the latency part
     #[arg(long, value_name = "FILE")]
