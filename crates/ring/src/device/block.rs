@@ -1,0 +1,44 @@
+//! Any file that is not on persistent memory: one synchronous write for each entry.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use super::{Blocks, Copied, Device, Medium};
+use crate::file::{self, RingFile};
+use crate::format::{BLOCK_BYTES, RECORD_BYTES, Record, span_of};
+
+pub struct BlockDevice(pub Arc<RingFile>);
+
+impl BlockDevice {
+    /// The kernel reports a failed write-back once to each open file. Were that shared, one writer
+    /// could take the error for another's pages, and the other would see success.
+    fn private_file(&self) -> Option<File> {
+        let is_buffered = !self.0.is_direct;
+        is_buffered.then(|| file::open_for_writing(&file::path_of(&self.0.file)).ok())?
+    }
+}
+
+impl Device for BlockDevice {
+    fn medium(&self) -> Medium {
+        Medium::BlockDevice
+    }
+
+    fn copy(&self, offset: u64, record: &Record, payload: &[u8]) -> Copied {
+        let mut buffer = Blocks::zeroed(span_of(payload.len(), BLOCK_BYTES));
+        buffer[..RECORD_BYTES].copy_from_slice(record);
+        buffer[RECORD_BYTES..][..payload.len()].copy_from_slice(payload);
+        Copied { offset, buffer }
+    }
+
+    fn persist(&self, copied: Copied) -> io::Result<()> {
+        let private = self.private_file();
+        private.as_ref().unwrap_or(&self.0.file).write_all_at(&copied.buffer, copied.offset)
+    }
+
+    fn adopt(&self, _: &[Range<u64>]) -> io::Result<()> {
+        self.0.file.sync_data()
+    }
+}

@@ -1,0 +1,35 @@
+//! Memory that direct I/O accepts.
+
+use std::ops::{Deref, DerefMut};
+
+use crate::format::BLOCK_BYTES;
+
+/// The default is empty, and allocates nothing.
+#[derive(Default)]
+pub struct Blocks {
+    storage: Vec<u8>,
+    skipped: usize,
+}
+
+impl Blocks {
+    pub fn zeroed(length: u64) -> Self {
+        let mut storage = vec![0; (length + BLOCK_BYTES) as usize];
+        let skipped = storage.as_ptr().addr().wrapping_neg() % BLOCK_BYTES as usize;
+        storage.truncate(skipped + length as usize);
+        Self { storage, skipped }
+    }
+}
+
+impl Deref for Blocks {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.storage[self.skipped..]
+    }
+}
+
+impl DerefMut for Blocks {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.storage[self.skipped..]
+    }
+}

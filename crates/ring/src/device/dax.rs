@@ -1,0 +1,100 @@
+//! Persistent memory on x86-64: non-temporal stores and a fence, with no system call.
+
+use std::arch::x86_64::{
+    __m128i, _mm_clflush, _mm_loadu_si128, _mm_mfence, _mm_sfence, _mm_stream_si128,
+};
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::{Blocks, Copied, Device, Medium};
+use crate::format::{LINE_BYTES, RECORD_BYTES, Record, span_of};
+use crate::mapping::Mapping;
+
+const CACHE_LINE_BYTES: usize = 64;
+
+pub struct PersistentMemory {
+    mapping: Mapping,
+    length: u64,
+}
+
+impl PersistentMemory {
+    /// `None` unless the kernel promises that flushed stores are durable with no further call.
+    pub fn map(file: &File, length: u64) -> io::Result<Option<Self>> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // A plain shared mapping would ignore the second flag.
+        let flags = MapFlags::SHARED_VALIDATE | MapFlags::SYNC;
+        // SAFETY: the kernel picks an unused range.
+        let mapped = unsafe { mm::mmap(std::ptr::null_mut(), length as _, access, flags, file, 0) };
+        let mapping = match mapped {
+            // SAFETY: the range is new.
+            Ok(start) => unsafe { Mapping::own(start, length as usize) },
+            // Not DAX; a kernel before 4.15; a filesystem that maps nothing.
+            Err(Errno::OPNOTSUPP | Errno::INVAL | Errno::NODEV) => return Ok(None),
+            Err(error) => return Err(error.into()),
+        };
+        // Spares appends their page faults. It also fills the holes of a sparse copy, so that a
+        // full filesystem is an error now rather than a SIGBUS later. Kernels before 5.14 lack it.
+        // SAFETY: the range is ours, and this advice changes no byte of it.
+        match unsafe { mm::madvise(mapping.start(), length as usize, Advice::LinuxPopulateWrite) } {
+            Ok(()) | Err(Errno::INVAL) => Ok(Some(Self { mapping, length })),
+            Err(Errno::FAULT) => Err(io::Error::other("the filesystem is full or damaged")),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn address_of(&self, range: &Range<u64>) -> *mut u8 {
+        assert!(range.start.is_multiple_of(LINE_BYTES));
+        assert!(range.start <= range.end && range.end <= self.length);
+        self.mapping.start::<u8>().wrapping_add(range.start as usize)
+    }
+}
+
+impl Device for PersistentMemory {
+    fn medium(&self) -> Medium {
+        Medium::PersistentMemory
+    }
+
+    fn copy(&self, offset: u64, record: &Record, payload: &[u8]) -> Copied {
+        let span_bytes = span_of(payload.len(), LINE_BYTES);
+        let mut target = self.address_of(&(offset..offset + span_bytes)).cast::<__m128i>();
+        let (body, rest) = payload.split_at(payload.len() - payload.len() % size_of::<__m128i>());
+        // Padded, because the medium must read a line back to change only part of it.
+        let mut tail = [0; LINE_BYTES as usize];
+        tail[..rest.len()].copy_from_slice(rest);
+        let tail = &tail[..span_bytes as usize - RECORD_BYTES - body.len()];
+        for part in [record, body, tail] {
+            for chunk in part.as_chunks::<{ size_of::<__m128i>() }>().0 {
+                // SAFETY: the parts add up to the span, which is aligned and mapped. No reference
+                // points into the mapping, and this thread fences in `persist`.
+                unsafe {
+                    _mm_stream_si128(target, _mm_loadu_si128(chunk.as_ptr().cast()));
+                    target = target.add(1);
+                }
+            }
+        }
+        Copied { offset, buffer: Blocks::default() }
+    }
+
+    fn persist(&self, _: Copied) -> io::Result<()> {
+        // SAFETY: every x86-64 processor has this instruction.
+        unsafe { _mm_sfence() };
+        Ok(())
+    }
+
+    fn adopt(&self, ranges: &[Range<u64>]) -> io::Result<()> {
+        for range in ranges {
+            let start = self.address_of(range);
+            for line in (0..(range.end - range.start) as usize).step_by(CACHE_LINE_BYTES) {
+                // SAFETY: the line is mapped, and flushing changes no byte of it.
+                unsafe { _mm_clflush(start.add(line)) };
+            }
+        }
+        // SAFETY: every x86-64 processor has this instruction.
+        unsafe { _mm_mfence() };
+        Ok(())
+    }
+}
