@@ -1,11 +1,9 @@
 //! A backup's own WAL in the repository.
 
-use std::collections::BTreeMap;
-
 use pgformat::Lsn;
 use pgformat::wal::{self, Record, WalReader};
-use quietio::{BufferPool, Interrupt};
-use repo::{Entry, Extent, FRAME_BYTES, FrameReader, Repository, SLOT_BYTES};
+use quietio::Interrupt;
+use repo::{Entry, Extent, FRAME_BYTES, Repository, SLOT_BYTES};
 use source::{Start, WalSink};
 
 use crate::added::{self, MemoryStorer};
@@ -95,25 +93,12 @@ pub fn replay(
     interrupt: &Interrupt,
     mut visit: impl FnMut(&Record<'_>),
 ) -> Result<()> {
-    // By the name without its timeline: where there are two, the later holds all of the earlier.
-    let segments: BTreeMap<_, _> = (entries.iter())
-        .filter(|entry| entry.size() == u64::from(start.control.wal_segment_size))
-        .filter_map(|entry| Some((entry.path.0.last_chunk::<16>()?, entry)))
-        .collect();
-    let mut frames = FrameReader::new(repository, &BufferPool::new(1));
     let mut reader = WalReader::new(start.major, &start.control, start.lsn);
-    let first = wal::segment_start(start.lsn, start.control.wal_segment_size);
-    let mut bytes_left = stop.0.saturating_sub(first.0);
-    for (frame, slots) in
-        segments.into_values().flat_map(Entry::extents).filter_map(|extent| extent.stored())
-    {
+    let segment_size = start.control.wal_segment_size;
+    let length = stop.0.saturating_sub(wal::segment_start(start.lsn, segment_size).0);
+    repository.read_own_wal(entries, segment_size, length, |bytes| {
         interrupt.check()?;
-        let bytes = frames.slots(frame, slots)?;
-        let wanted = &bytes[..bytes_left.min(bytes.len() as u64) as usize];
-        bytes_left -= wanted.len() as u64;
-        reader
-            .feed(wanted, &mut visit)
-            .map_err(|error| cluster::Error::DamagedWal(error.to_string()))?;
-    }
-    Ok(())
+        let fed = reader.feed(bytes, &mut visit);
+        Ok(fed.map_err(|error| cluster::Error::DamagedWal(error.to_string()))?)
+    })
 }

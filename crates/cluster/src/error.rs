@@ -8,7 +8,7 @@ pub enum Error {
     )]
     Connect(String),
     #[error(
-        "cannot open a replication connection, which the backup needs for its WAL: {0}\n\
+        "cannot open a replication connection for the WAL: {0}\n\
          hint: pg_hba.conf needs a `replication` line for this role and host, and max_wal_senders needs room for one more"
     )]
     Replication(String),
@@ -74,6 +74,16 @@ impl Error {
         Error::Unfit {
             problem: format!("the link {link:?} leads nowhere"),
             hint: "mount what it points to, or remove the link if nothing needs it",
+        }
+    }
+
+    /// The code with which the server refused, if it did.
+    pub fn sqlstate(&self) -> Option<&str> {
+        match self {
+            Error::Server { cause: pgclient::Error::Refused { sqlstate, .. }, .. } => {
+                Some(sqlstate)
+            }
+            _ => None,
         }
     }
 

@@ -20,6 +20,8 @@ pub struct Replication {
     pub system_identifier: u64,
     /// The newest, as of connecting.
     pub timeline: Timeline,
+    /// How far the WAL was flushed then.
+    pub position: Lsn,
 }
 
 /// For replication commands, which know no backslash escapes.
@@ -68,6 +70,7 @@ impl Replication {
                 major,
                 system_identifier: row.parse(0)?,
                 timeline: Timeline(row.parse(1)?),
+                position: row.parse(2)?,
                 connection,
             })
         })
@@ -139,9 +142,44 @@ impl Replication {
         attempt("create a replication slot", || self.connection.query(&command, &[]).map(drop))
     }
 
+    /// Nothing if there is no such slot, and `Some(None)` if it keeps no WAL. Version 14 tells
+    /// only over SQL, so there it is also nothing if the role cannot enter a database.
+    pub fn slot_position(
+        &mut self,
+        name: &str,
+        interrupt: &Interrupt,
+    ) -> Result<Option<Option<Lsn>>> {
+        attempt("read the replication slot", || {
+            let rows = if self.major >= Major(15) {
+                self.connection
+                    .query(&format!("READ_REPLICATION_SLOT {}", quote_name(name)), &[])?
+            } else {
+                let database = self.target.database().unwrap_or(b"postgres".into());
+                let target =
+                    self.target.clone().with(c"replication", "false").with_database(&database);
+                let sql = "SELECT slot_type, restart_lsn FROM pg_catalog.pg_replication_slots
+                           WHERE slot_name OPERATOR(pg_catalog.=) $1";
+                Connection::open(&target, interrupt.flag())
+                    .and_then(|mut session| session.query(sql, &[name]))
+                    .unwrap_or_default()
+            };
+            let slot = rows.into_iter().find(|row| !row.is_null(0));
+            slot.map(|row| (!row.is_null(1)).then(|| row.parse(1)).transpose()).transpose()
+        })
+    }
+
     /// Waits for whoever still uses it.
     pub fn drop_slot(&mut self, name: &str) -> Result<()> {
-        let command = format!("DROP_REPLICATION_SLOT {} WAIT", quote_name(name));
+        self.drop_slot_with(name, "WAIT")
+    }
+
+    /// Fails if anybody uses it.
+    pub fn drop_idle_slot(&mut self, name: &str) -> Result<()> {
+        self.drop_slot_with(name, "")
+    }
+
+    fn drop_slot_with(&mut self, name: &str, option: &str) -> Result<()> {
+        let command = format!("DROP_REPLICATION_SLOT {} {option}", quote_name(name));
         attempt("drop the replication slot", || self.connection.query(&command, &[]).map(drop))
     }
 

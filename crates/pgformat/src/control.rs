@@ -17,11 +17,28 @@ const CONTROL_VERSION_OFFSET: usize = 8;
 const CATALOG_VERSION_OFFSET: usize = 12;
 const REDO_OFFSET: usize = 40;
 const TIMELINE_OFFSET: usize = 48;
+const LIMITS_OFFSET: usize = 180;
 const BLOCK_SIZE_OFFSET: usize = 216;
 const SEGMENT_BLOCKS_OFFSET: usize = 220;
 const WAL_BLOCK_SIZE_OFFSET: usize = 224;
 const WAL_SEGMENT_SIZE_OFFSET: usize = 228;
 const CHECKSUM_VERSION_OFFSET: usize = 252;
+
+/// Settings that a server in recovery must not have less of than the server that wrote the WAL,
+/// in the order in which both pg_control and the WAL have them.
+pub const LIMITS: [&str; 5] = [
+    "max_connections",
+    "max_worker_processes",
+    "max_wal_senders",
+    "max_prepared_transactions",
+    "max_locks_per_transaction",
+];
+
+/// The values of [`LIMITS`] in a control file.
+pub fn limits(bytes: &[u8]) -> Option<[u32; 5]> {
+    let payload = bytes.first_chunk::<PAYLOAD_BYTES>()?;
+    Some(std::array::from_fn(|index| u32_at(payload, LIMITS_OFFSET + 4 * index)))
+}
 
 /// The parts of `pg_control` that a backup needs. Sizes are in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -3,7 +3,17 @@
 /// Reads a structure's fields in order; every read is `None` once the bytes run out.
 pub(crate) struct Cursor<'a>(pub &'a [u8]);
 
-impl Cursor<'_> {
+impl<'a> Cursor<'a> {
+    pub fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..count)
+    }
+
+    /// A count, and then that many elements.
+    pub fn array(&mut self, element_bytes: usize) -> Option<&'a [u8]> {
+        let count = self.u32()? as usize;
+        self.take(count.checked_mul(element_bytes)?)
+    }
+
     pub fn bytes<const N: usize>(&mut self) -> Option<[u8; N]> {
         let (field, rest) = self.0.split_first_chunk()?;
         self.0 = rest;

@@ -4,6 +4,7 @@
 //! Bad bytes are errors, never panics. Binary formats are read in this host's byte order and with
 //! 8-byte alignment; a cluster from another kind of machine is refused at its control file.
 
+pub mod catalog;
 pub mod config;
 pub mod control;
 pub mod crc;

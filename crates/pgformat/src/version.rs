@@ -27,15 +27,21 @@ pub(crate) struct Formats {
     pub custom_resource_managers: bool,
     /// The operation of the WAL record that drops a database.
     pub drop_database: u8,
+    /// The size of each statistics entry that a transaction's last record drops.
+    pub statistics_entry_bytes: usize,
+    /// Where `reltoastrelid` is in a row of pg_class.
+    pub class_toast_offset: usize,
+    /// Where `datconnlimit` is in a row of pg_database.
+    pub connection_limit_offset: usize,
 }
 
 #[rustfmt::skip]
 static FORMATS: [Formats; 5] = [
-    Formats { major: Major(14), catalog_version: 202107181, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD10D, manifest_version: 1, image_apply: 0x04, image_compressed: 0x02, custom_resource_managers: false, drop_database: 0x10 },
-    Formats { major: Major(15), catalog_version: 202209061, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD110, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20 },
-    Formats { major: Major(16), catalog_version: 202307071, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD113, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20 },
-    Formats { major: Major(17), catalog_version: 202406281, control_version: 1700, control_crc_offset: 288, wal_magic: 0xD116, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20 },
-    Formats { major: Major(18), catalog_version: 202506291, control_version: 1800, control_crc_offset: 292, wal_magic: 0xD118, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20 },
+    Formats { major: Major(14), catalog_version: 202107181, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD10D, manifest_version: 1, image_apply: 0x04, image_compressed: 0x02, custom_resource_managers: false, drop_database: 0x10, statistics_entry_bytes: 12, class_toast_offset: 108, connection_limit_offset: 208 },
+    Formats { major: Major(15), catalog_version: 202209061, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD110, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20, statistics_entry_bytes: 12, class_toast_offset: 108, connection_limit_offset: 80 },
+    Formats { major: Major(16), catalog_version: 202307071, control_version: 1300, control_crc_offset: 288, wal_magic: 0xD113, manifest_version: 1, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20, statistics_entry_bytes: 12, class_toast_offset: 108, connection_limit_offset: 80 },
+    Formats { major: Major(17), catalog_version: 202406281, control_version: 1700, control_crc_offset: 288, wal_magic: 0xD116, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20, statistics_entry_bytes: 12, class_toast_offset: 108, connection_limit_offset: 80 },
+    Formats { major: Major(18), catalog_version: 202506291, control_version: 1800, control_crc_offset: 292, wal_magic: 0xD118, manifest_version: 2, image_apply: 0x02, image_compressed: 0x1C, custom_resource_managers: true, drop_database: 0x20, statistics_entry_bytes: 16, class_toast_offset: 112, connection_limit_offset: 80 },
 ];
 
 impl Major {
@@ -47,6 +53,10 @@ impl Major {
     /// That of every release of this version. A beta or a fork may have another.
     pub fn catalog_version(self) -> Result<u32> {
         self.formats().map(|formats| formats.catalog_version)
+    }
+
+    pub(crate) fn of_wal_magic(magic: u16) -> Option<Major> {
+        FORMATS.iter().find(|row| row.wal_magic == magic).map(|row| row.major)
     }
 
     pub(crate) fn formats(self) -> Result<&'static Formats> {

@@ -4,15 +4,62 @@
 //! with a header, longer on a segment's first page. Records begin on 8-byte boundaries and flow
 //! around the page headers.
 
+mod assembler;
+mod heap;
+mod history;
+mod image;
 mod page_header;
 mod reader;
 mod record;
+mod transaction;
 
+pub use heap::{RowChange, RowPlace};
+pub use history::History;
+pub use page_header::SegmentHeader;
 pub use reader::WalReader;
 pub use record::{BlockReference, Record};
+pub use transaction::TransactionEnd;
 
+use crate::fields::hexadecimal;
 use crate::manifest::WalRange;
-use crate::{Error, Lsn, Result, Timeline};
+use crate::{Lsn, Result, Timeline};
+
+/// One segment file. They sort by timeline first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Segment {
+    pub timeline: Timeline,
+    pub start: Lsn,
+    pub size: u32,
+}
+
+impl Segment {
+    pub fn holding(timeline: Timeline, position: Lsn, size: u32) -> Self {
+        Segment { timeline, start: segment_start(position, size), size }
+    }
+
+    /// Reads a name that begins with a segment's, and also returns the rest, such as `.partial`.
+    pub fn parse(name: &str, size: u32) -> Option<(Self, &str)> {
+        let field = |index: usize| hexadecimal(name.get(8 * index..8 * index + 8)?);
+        let start = Lsn(u64::from(field(1)?) << 32 | u64::from(field(2)?.checked_mul(size)?));
+        let segment = Segment { timeline: Timeline(field(0)?), start, size };
+        start.0.checked_add(2 * u64::from(size))?;
+        Some((segment, name.strip_prefix(&segment.to_string())?))
+    }
+
+    pub fn end(self) -> Lsn {
+        Lsn(self.start.0 + u64::from(self.size))
+    }
+
+    pub fn next(self) -> Self {
+        Segment { start: self.end(), ..self }
+    }
+}
+
+impl std::fmt::Display for Segment {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&segment_name(self.timeline, self.start, self.size))
+    }
+}
 
 /// The name of the segment file that holds the byte at `position`.
 ///
@@ -32,23 +79,15 @@ pub fn history_name(timeline: Timeline) -> String {
     format!("{:08X}.history", timeline.0)
 }
 
+pub fn parse_history_name(name: &str) -> Option<Timeline> {
+    let timeline = Timeline(hexadecimal(name.get(..8)?)?);
+    (history_name(timeline) == name).then_some(timeline)
+}
+
 /// Cuts a range that begins on its timeline at each switch on the way to `newest`, oldest first.
-/// Each line of that one's `history` has an ancestor and the position at which it was left.
 pub fn ranges_along(whole: WalRange, newest: Timeline, history: &[u8]) -> Result<Vec<WalRange>> {
-    let text = String::from_utf8_lossy(history);
-    let lines =
-        text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let parse = |line: &str| {
-        let mut fields = line.split_whitespace();
-        Some((Timeline(fields.next()?.parse().ok()?), fields.next()?.parse().ok()?))
-    };
-    let ancestors = lines.map(|line| {
-        parse(line)
-            .ok_or_else(|| Error::invalid("timeline history", "a timeline and a position", line))
-    });
     let mut ranges: Vec<WalRange> = Vec::new();
-    for ancestor in ancestors.chain([Ok((newest, whole.end))]) {
-        let (timeline, left_at): (_, Lsn) = ancestor?;
+    for WalRange { timeline, end: left_at, .. } in History::parse(newest, history)?.spans {
         let start = ranges.last().map_or(whole.start, |last| last.end);
         if timeline >= whole.timeline && (ranges.is_empty() || start < whole.end) {
             ranges.push(WalRange { timeline, start, end: left_at.min(whole.end) });
@@ -76,6 +115,16 @@ mod tests {
             [range(2, 0x20, 0x30), range(4, 0x30, 0x50), range(5, 0x50, 0x60)]
         );
         assert_eq!(ranges_along(range(1, 8, 9), Timeline(1), b""), Ok(vec![range(1, 8, 9)]));
+    }
+
+    #[test]
+    fn only_names_that_the_server_could_write_are_segments() {
+        let segment = Segment::holding(Timeline(11), Lsn(0x1A_FF30_0028), 16 << 20);
+        let parse = |name| Segment::parse(name, 16 << 20);
+        assert_eq!(parse("0000000B0000001A000000FF.partial"), Some((segment, ".partial")));
+        for name in ["0000000b0000001A000000FF", "0000000B0000001A00000100", "0000000B.history"] {
+            assert_eq!(parse(name), None, "{name}");
+        }
     }
 
     #[test]

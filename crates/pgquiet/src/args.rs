@@ -3,6 +3,7 @@
 pub mod basebackup;
 mod combine;
 mod connection;
+pub mod wal;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -14,6 +15,7 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 pub use combine::{Combine, Prefetch};
 pub use connection::Connection;
 use pacing::remote::Ceiling;
+use pgformat::Lsn;
 use repo::{BackupId, Compression};
 
 use crate::units;
@@ -45,12 +47,12 @@ pub enum Command {
     /// Back up a running cluster, creating the repository if it is absent
     Backup(Backup),
     /// Restore a backup into a directory that `pg_ctl start` finishes
-    Restore(Restore),
-    /// List the backups, oldest first
+    Restore(Box<Restore>),
+    /// List the backups, oldest first, and the times that can be recovered to
     List(Common),
-    /// Read back every stored byte and check it against its digest
+    /// Read back and check every stored byte, and look for gaps in the WAL
     Verify(Verify),
-    /// Remove the backups that no rule keeps, and free their space
+    /// Remove the backups and the WAL that no rule keeps, and free their space
     Expire(Expire),
     /// Keep a backup from expiring
     Pin(Pin),
@@ -58,6 +60,9 @@ pub enum Command {
     Unpin(Pin),
     /// After pg_upgrade, let the repository take backups of the new cluster
     Upgrade(Upgrade),
+    /// Archive, stream and examine the WAL
+    #[command(subcommand)]
+    Wal(wal::Wal),
     /// Copy a running cluster into a directory or tar files, as pg_basebackup does
     Basebackup(Box<basebackup::BaseBackup>),
     /// Make a full backup from a chain of pg_basebackup's, as pg_combinebackup does
@@ -120,7 +125,7 @@ pub struct Restore {
     /// The new data directory: absent, empty, or left by an unfinished restore
     #[arg(long, short = 'D', alias = "pgdata", value_name = "DIR")]
     pub directory: PathBuf,
-    /// The backup to restore [default: the newest]
+    /// The backup to restore [default: the newest that reaches the target]
     #[arg(long, value_name = "ID")]
     pub backup: Option<BackupId>,
     /// Put the tablespace that was at OLD at NEW; write \= for an = in a path
@@ -129,9 +134,6 @@ pub struct Restore {
     /// Overwrite a stopped directory of the same cluster, writing only the pages that differ
     #[arg(long)]
     pub delta: bool,
-    /// Recover through all the WAL there is, or only until the cluster is consistent
-    #[arg(long, value_enum, default_value = "latest")]
-    pub target: Target,
     /// Start as a standby instead of promoting
     #[arg(long)]
     pub standby: bool,
@@ -144,6 +146,8 @@ pub struct Restore {
     /// Make every check and show what would be restored, but write nothing
     #[arg(long)]
     pub dry_run: bool,
+    #[command(flatten)]
+    pub targets: wal::Targets,
     #[command(flatten, next_help_heading = WATCHED)]
     pub watched: Connection,
     #[command(flatten)]
@@ -154,7 +158,7 @@ pub struct Restore {
 pub struct Verify {
     #[command(flatten)]
     pub common: Common,
-    /// Only this backup [default: all]
+    /// Only this backup [default: all, and the archived WAL]
     #[arg(long, value_name = "ID")]
     pub backup: Option<BackupId>,
     #[command(flatten, next_help_heading = WATCHED)]
@@ -179,6 +183,9 @@ pub struct Expire {
     /// The same for months
     #[arg(long, value_name = "N")]
     pub keep_monthly: Option<u32>,
+    /// Keep every point this far back recoverable, such as 7d, and no older WAL [default: back to the oldest backup that a rule keeps]
+    #[arg(long, value_name = "DURATION", value_parser = units::duration)]
+    pub keep_wal: Option<Duration>,
     /// Remove this backup whatever the rules say; may be repeated
     #[arg(long, value_name = "ID")]
     pub remove: Vec<BackupId>,
@@ -278,12 +285,6 @@ pub enum Checkpoint {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Target {
-    Latest,
-    Immediate,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Pace {
     Auto,
     Off,
@@ -319,6 +320,10 @@ fn repository_folder(text: OsString) -> Result<PathBuf, &'static str> {
 fn ceiling(text: &str) -> Result<Ceiling, &'static str> {
     let is_none = text.trim().eq_ignore_ascii_case("none");
     Ok(Ceiling { bytes_per_second: (!is_none).then(|| units::rate(text)).transpose()? })
+}
+
+fn lsn(text: &str) -> Result<Lsn, String> {
+    text.trim().parse().map_err(|error: pgformat::Error| error.to_string())
 }
 
 fn label(text: &str) -> Result<String, &'static str> {

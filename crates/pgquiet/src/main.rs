@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod console;
+mod moment;
 mod settings;
 mod units;
 
@@ -14,14 +15,67 @@ use quietio::Interrupt;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::args::Command;
+use crate::args::wal::Wal;
 use crate::console::Console;
 
-/// Scripts depend on these numbers. Wrong usage is 2, and comes from the argument parser.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Exit {
-    Done = 0,
-    Failed = 1,
-    DamageFound = 3,
+    Done,
+    Failed,
+    WrongUsage,
+    DamageFound,
+    /// `wal fetch` has proven that there is no such file.
+    Absent,
+}
+
+/// Whose exit codes a command has. Scripts and servers depend on them.
+#[derive(Clone, Copy, PartialEq)]
+enum Convention {
+    Ours,
+    /// PostgreSQL's programs have one code for wrong usage and for failure.
+    Replacement,
+    /// A server takes 1 to 125 for "no such file", and may then promote.
+    RestoreCommand,
+}
+
+impl Convention {
+    fn of(words: &[OsString]) -> Self {
+        let (mut words, mut rest) =
+            (words.iter().skip(1).map(|word| word.as_encoded_bytes()), Vec::new());
+        while let Some(word) = words.next() {
+            match word.strip_prefix(b"--config") {
+                Some([]) => drop(words.next()),
+                Some(_) => {}
+                None => rest.push(word),
+            }
+        }
+        let is_folder = |flag: &&[u8]| flag.starts_with(b"-D") || flag.starts_with(b"--dir");
+        match &rest[..] {
+            [b"basebackup" | b"combine", ..] => Convention::Replacement,
+            [b"wal", b"stream", flags @ ..] if flags.iter().any(is_folder) => {
+                Convention::Replacement
+            }
+            [b"wal", b"push" | b"stream" | b"events" | b"forget" | b"finish", ..] => {
+                Convention::Ours
+            }
+            // Also with its flags in the wrong place.
+            all if all.contains(&&b"wal"[..]) && all.contains(&&b"fetch"[..]) => {
+                Convention::RestoreCommand
+            }
+            _ => Convention::Ours,
+        }
+    }
+
+    fn code(self, exit: Exit) -> ExitCode {
+        ExitCode::from(match (exit, self) {
+            (Exit::Done, _) => 0,
+            (Exit::Absent, _) => 1,
+            (_, Convention::RestoreCommand) => 126,
+            (Exit::Failed, _) | (Exit::WrongUsage, Convention::Replacement) => 1,
+            (Exit::WrongUsage, _) => 2,
+            (Exit::DamageFound, _) => 3,
+        })
+    }
 }
 
 impl Exit {
@@ -32,14 +86,18 @@ impl Exit {
     fn after(error: &anyhow::Error) -> Self {
         let is_damage = error.downcast_ref().is_some_and(backup::Error::is_damage)
             || error.downcast_ref().is_some_and(restore::Error::is_damage)
+            || error.downcast_ref().is_some_and(wal::Error::is_damage)
             || error.downcast_ref().is_some_and(repo::Error::is_damage);
         if is_damage { Exit::DamageFound } else { Exit::Failed }
     }
 }
 
 /// PostgreSQL's programs, and the commands that replace them.
-const REPLACEMENTS: [(&str, &str); 2] =
-    [("pg_basebackup", "basebackup"), ("pg_combinebackup", "combine")];
+const REPLACEMENTS: [(&str, &[&str]); 3] = [
+    ("pg_basebackup", &["basebackup"]),
+    ("pg_combinebackup", &["combine"]),
+    ("pg_receivewal", &["wal", "stream"]),
+];
 
 /// A link with one of those programs' names runs its replacement, for callers that take only a path.
 fn command_line() -> Vec<OsString> {
@@ -47,25 +105,22 @@ fn command_line() -> Vec<OsString> {
     let program = words.first().and_then(|path| Path::new(path).file_name());
     if let Some((_, command)) = REPLACEMENTS.iter().find(|(name, _)| program == Some(name.as_ref()))
     {
-        words.splice(..1, ["pgquiet".into(), command.into()]);
+        words.splice(..1, ["pgquiet"].iter().chain(*command).map(OsString::from));
     }
     words
 }
 
 fn main() -> ExitCode {
     let words = command_line();
-    let is_replacement =
-        REPLACEMENTS.iter().any(|(_, command)| words.get(1).is_some_and(|word| word == command));
-    let command = match settings::parse(&words) {
-        Ok(command) => command,
-        // Those programs have one exit code for every failure.
-        Err(error) if error.use_stderr() && is_replacement => {
-            let _ = error.print();
-            return ExitCode::from(Exit::Failed as u8);
-        }
-        Err(error) => error.exit(),
-    };
-    let exit = std::panic::catch_unwind(move || {
+    let convention = Convention::of(&words);
+    let exit = std::panic::catch_unwind(|| {
+        let command = match settings::parse(&words) {
+            Ok(command) => command,
+            Err(error) => {
+                let _ = error.print();
+                return if error.use_stderr() { Exit::WrongUsage } else { Exit::Done };
+            }
+        };
         let console = Console::new();
         let outcome = run(command, &console);
         console.end_progress();
@@ -74,21 +129,25 @@ fn main() -> ExitCode {
             Exit::after(&error)
         })
     });
-    ExitCode::from(exit.unwrap_or(Exit::Failed) as u8)
+    convention.code(exit.unwrap_or(Exit::Failed))
+}
+
+fn stop_on_signals(interrupt: &Interrupt) -> std::io::Result<()> {
+    let signalled = Interrupt::default();
+    for signal in [SIGINT, SIGTERM] {
+        // The first signal asks for an orderly stop. A second one is safe too, as any kill is.
+        signal_hook::flag::register_conditional_shutdown(signal, 1, signalled.flag())?;
+        signal_hook::flag::register(signal, signalled.flag())?;
+        signal_hook::flag::register(signal, interrupt.flag())?;
+    }
+    Ok(())
 }
 
 fn run(command: Command, console: &Console) -> anyhow::Result<Exit> {
     let interrupt = Interrupt::default();
-    let signalled = Interrupt::default();
-    for signal in [SIGINT, SIGTERM] {
-        // The first signal asks for an orderly stop. A second one is safe too, as any kill is.
-        signal_hook::flag::register_conditional_shutdown(
-            signal,
-            Exit::Failed as i32,
-            signalled.flag(),
-        )?;
-        signal_hook::flag::register(signal, signalled.flag())?;
-        signal_hook::flag::register(signal, interrupt.flag())?;
+    // A server tells a shutdown from a failure by its command dying of the signal.
+    if !matches!(command, Command::Wal(Wal::Fetch(_))) {
+        stop_on_signals(&interrupt)?;
     }
     quietio::raise_open_file_limit();
     match command {
@@ -99,6 +158,7 @@ fn run(command: Command, console: &Console) -> anyhow::Result<Exit> {
         Command::Pin(args) => commands::pin::run(&args, true, console),
         Command::Unpin(args) => commands::pin::run(&args, false, console),
         Command::Upgrade(args) => commands::upgrade::run(&args, &interrupt, console),
+        Command::Wal(command) => commands::wal::run(&command, &interrupt, console),
         Command::Basebackup(args) => commands::basebackup::run(&args, &interrupt, console),
         Command::Combine(args) => commands::combine::run(&args, &interrupt, console),
         Command::Pace(args) => commands::pace::run(&args, console),

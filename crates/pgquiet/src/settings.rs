@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
+use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches};
 
 use crate::args::{Arguments, Command};
@@ -21,7 +22,7 @@ const FILE_NAME: &str = "pgquiet.toml";
 type Settings = BTreeMap<String, Vec<String>>;
 
 pub fn parse(words: &[OsString]) -> Result<Command, clap::Error> {
-    let parser = with_settable_flags(Arguments::command(), accept_variable);
+    let parser = with_settable_flags(Arguments::command(), &accept_variable);
     let settings = match file_to_read() {
         Some(path) => read(&path, &parser).map_err(|problem| {
             clap::Error::raw(ErrorKind::InvalidValue, format!("in {path:?}: {problem}\n"))
@@ -36,22 +37,40 @@ pub fn parse(words: &[OsString]) -> Result<Command, clap::Error> {
         }
         None => flag,
     };
-    let matches = with_settable_flags(parser, apply).try_get_matches_from(words)?;
+    let matches = with_settable_flags(parser, &apply).try_get_matches_from(words)?;
+    let stream = matches.subcommand_matches("wal").and_then(|wal| wal.subcommand_matches("stream"));
+    // -D wins over a repository that is only a setting.
+    let is_typed = |id| stream.and_then(|it| it.value_source(id)) == Some(ValueSource::CommandLine);
+    if is_typed("directory") && (is_typed("repo") || is_typed("ring")) {
+        let problem = "-D writes plain files, and cannot be used with --repo or --ring\n";
+        return Err(clap::Error::raw(ErrorKind::ArgumentConflict, problem));
+    }
     Ok(Arguments::from_arg_matches(&matches)?.command)
 }
 
-/// `pace` changes only what its flags name, since a setting would undo earlier changes. The flags of
-/// `basebackup` have their own meanings: there `pgdata` is the output.
+/// `pace` changes only what its flags name, since a setting would undo earlier changes. Most flags of
+/// `basebackup` and `wal stream` have their own meanings: `pgdata` and `directory` are their output.
 fn is_settable(command: &str, flag: &Arg) -> bool {
-    let is_shared = flag.get_help_heading().is_some() || flag.get_id() == "source";
-    // It is a switch, and must not be taken for a place to keep the password.
-    flag.get_id() != "password" && command != "pace" && (is_shared || command != "basebackup")
+    const OF_STREAM: [&str; 6] =
+        ["repo", "slot", "synchronous", "ring", "ring_size", "store_interval"];
+    let (id, has_heading) = (flag.get_id().as_str(), flag.get_help_heading().is_some());
+    match command {
+        // It is a switch, and must not be taken for a place to keep the password.
+        _ if id == "password" => false,
+        // Nobody means these for every later recovery.
+        _ if id == "accept_loss" || flag.is_hide_set() => false,
+        "pace" => false,
+        "basebackup" => has_heading || id == "source",
+        "stream" => has_heading || OF_STREAM.contains(&id),
+        _ => true,
+    }
 }
 
-fn with_settable_flags(parser: clap::Command, change: impl Fn(Arg) -> Arg) -> clap::Command {
+fn with_settable_flags(parser: clap::Command, change: &impl Fn(Arg) -> Arg) -> clap::Command {
     parser.mut_subcommands(|command| {
         let name = command.get_name().to_owned();
-        command.mut_args(|flag| if is_settable(&name, &flag) { change(flag) } else { flag })
+        with_settable_flags(command, change)
+            .mut_args(|flag| if is_settable(&name, &flag) { change(flag) } else { flag })
     })
 }
 
@@ -118,7 +137,8 @@ fn read(path: &Path, parser: &clap::Command) -> Result<Settings, String> {
         format!("line {line}: {}", error.message())
     })?;
     // Of two flags with one name, the first command's judges the value.
-    let commands: Vec<_> = parser.get_subcommands().collect();
+    let nested = parser.get_subcommands().flat_map(clap::Command::get_subcommands);
+    let commands: Vec<_> = parser.get_subcommands().chain(nested).collect();
     let flags: BTreeMap<_, _> = (commands.into_iter().rev())
         .flat_map(|command| {
             command.get_arguments().filter(|flag| is_settable(command.get_name(), flag))

@@ -76,7 +76,7 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    pub(crate) fn damaged(object: impl ToString, problem: impl Into<String>) -> Self {
+    pub fn damaged(object: impl ToString, problem: impl Into<String>) -> Self {
         Error::Damaged(Damage { object: object.to_string(), problem: problem.into() })
     }
 
@@ -101,7 +101,7 @@ impl Error {
 }
 
 /// Separates damage, which a caller may note and go on from, from other failures.
-pub(crate) fn split_damage<T>(outcome: Result<T>) -> Result<std::result::Result<T, Damage>> {
+pub fn split_damage<T>(outcome: Result<T>) -> Result<std::result::Result<T, Damage>> {
     match outcome {
         Err(Error::Damaged(damage)) => Ok(Err(damage)),
         other => other.map(Ok),

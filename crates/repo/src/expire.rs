@@ -27,6 +27,8 @@ pub struct Options {
     pub rules: Rules,
     /// Backups to remove whatever the rules say.
     pub named: Vec<BackupId>,
+    /// Backups from which archived WAL that is to be kept is replayed.
+    pub under_wal: Vec<BackupId>,
     pub dry_run: bool,
 }
 
@@ -175,7 +177,9 @@ fn reasons_to_keep(
         Some(id) => vec![(id, Reason::LastWhole)],
         None => others().map(|listed| (listed.id, Reason::NoneWhole)).collect(),
     };
-    for (id, reason) in clean.into_iter().chain(whole) {
+    let under_wal = others().filter(|listed| options.under_wal.contains(&listed.id));
+    let under_wal = under_wal.map(|listed| (listed.id, Reason::Wal));
+    for (id, reason) in clean.into_iter().chain(whole).chain(under_wal) {
         if kept.iter().all(|&(other, _)| other != id) {
             kept.push((id, reason));
         }

@@ -90,6 +90,15 @@ pub(crate) enum Encoding {
     Zstd(Digest),
 }
 
+impl Encoding {
+    pub fn matches(self, stored: &[u8]) -> bool {
+        match self {
+            Encoding::Raw => true,
+            Encoding::Lz4(digest) | Encoding::Zstd(digest) => digest == Digest::of(stored),
+        }
+    }
+}
+
 /// Where a run of a frame's slots came from. A frame's origins follow the order of its slots.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
@@ -164,23 +173,32 @@ impl Encoder {
         let length = digests.len() * SLOT_BYTES;
         let (slots, output) = buffer.split_at_mut(FRAME_BYTES);
         let (slots, output) = (&slots[..length], &mut output[..length - 1]);
-        let compressed = match self {
-            Encoder::None => None,
-            Encoder::Lz4 { scratch } => at_low_priority(|| {
-                let size = lz4_flex::block::compress_into(slots, scratch).ok()?;
-                output.get_mut(..size)?.copy_from_slice(&scratch[..size]);
-                Some((size, Encoding::Lz4(Digest::of(&output[..size]))))
-            }),
-            Encoder::Zstd(zstd) => at_low_priority(|| {
-                let size = compress_in_steps(zstd, slots, output)?;
-                Some((size, Encoding::Zstd(Digest::of(&output[..size]))))
-            }),
-        };
+        let compressed = self.compress(slots, output);
         let (stored, encoding) = compressed
             .map_or((0..length, Encoding::Raw), |(size, encoding)| {
                 (FRAME_BYTES..FRAME_BYTES + size, encoding)
             });
         EncodedFrame { buffer, stored, encoding, digests, origins }
+    }
+
+    /// Returns the length of the result, or nothing if that does not fit.
+    pub(crate) fn compress(
+        &mut self,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Option<(usize, Encoding)> {
+        match self {
+            Encoder::None => None,
+            Encoder::Lz4 { scratch } => at_low_priority(|| {
+                let size = lz4_flex::block::compress_into(input, scratch).ok()?;
+                output.get_mut(..size)?.copy_from_slice(&scratch[..size]);
+                Some((size, Encoding::Lz4(Digest::of(&output[..size]))))
+            }),
+            Encoder::Zstd(zstd) => at_low_priority(|| {
+                let size = compress_in_steps(zstd, input, output)?;
+                Some((size, Encoding::Zstd(Digest::of(&output[..size]))))
+            }),
+        }
     }
 
     /// Encodes up to a frame's worth of bytes that no later backup will look up by origin.
@@ -190,6 +208,25 @@ impl Encoder {
         padded[bytes.len()..].fill(0);
         let digests = slot_digests(padded);
         self.encode(buffer, digests, Vec::new())
+    }
+}
+
+#[derive(Default)]
+pub struct Decoder(zstd::bulk::Decompressor<'static>);
+
+impl Decoder {
+    /// Returns whether `stored` decodes to the length of `output`. A raw frame is not copied.
+    pub(crate) fn decode(&mut self, encoding: Encoding, stored: &[u8], output: &mut [u8]) -> bool {
+        let length = match encoding {
+            Encoding::Raw => Some(stored.len()),
+            Encoding::Lz4(_) => {
+                at_low_priority(|| lz4_flex::block::decompress_into(stored, output).ok())
+            }
+            Encoding::Zstd(_) => {
+                at_low_priority(|| self.0.decompress_to_buffer(stored, output).ok())
+            }
+        };
+        length == Some(output.len())
     }
 }
 

@@ -66,6 +66,10 @@ impl Process {
     }
 }
 
+fn record_name(id: BackupId, number: u32) -> String {
+    format!("{LEASES}/{id}.{number:04}")
+}
+
 struct Series {
     store: Arc<dyn Store>,
     id: BackupId,
@@ -76,7 +80,7 @@ struct Series {
 
 impl Series {
     fn name(&self, number: u32) -> String {
-        format!("{LEASES}/{}.{number:04}", self.id)
+        record_name(self.id, number)
     }
 
     fn extend(&self, more: &[BackupId]) -> Result<()> {
@@ -168,6 +172,46 @@ impl Repository {
             ));
         };
         Lease::take(self, Purpose::Read, backups).inspect_err(warn).ok()
+    }
+
+    /// A lease that outlives this process, for the server that will recover from `backup`.
+    pub fn lease_for_recovery(&self, backup: BackupId) -> Result<BackupId> {
+        let (id, backups) = (BackupId::generate(), [backup].into());
+        let record =
+            Record { at: Timestamp::now(), purpose: Purpose::Read, backups, process: None };
+        record::put(self.store(), &record_name(id, 0), &record).map(|_| id)
+    }
+
+    /// Does nothing for a lease that has ended, or that was renewed lately.
+    pub fn renew_lease(&self, id: BackupId) -> Result<()> {
+        let Some(last) = self.lease_numbers(id)?.into_iter().max() else { return Ok(()) };
+        let is_due = |record: &Record| {
+            Timestamp::now().as_second() - record.at.as_second()
+                >= RENEWAL_INTERVAL.as_secs() as i64
+        };
+        if let Some(record) = record::get(self.store(), &record_name(id, last))?.filter(is_due) {
+            let renewed = Record { at: Timestamp::now(), ..record };
+            record::put(self.store(), &record_name(id, last.saturating_add(1)), &renewed)?;
+        }
+        Ok(())
+    }
+
+    pub fn end_lease(&self, id: BackupId) -> Result<()> {
+        let mut numbers = self.lease_numbers(id)?.into_iter();
+        numbers.try_for_each(|number| Ok(self.store().delete(&record_name(id, number))?))
+    }
+
+    fn lease_numbers(&self, id: BackupId) -> Result<Vec<u32>> {
+        let (records, prefix) = (self.store().list(LEASES)?, format!("{id}."));
+        Ok(records.iter().filter_map(|it| it.name.strip_prefix(&prefix)?.parse().ok()).collect())
+    }
+
+    /// The backups that live leases hold, or nothing if one of those leases cannot be read.
+    pub fn leased_backups(&self) -> Result<Option<BTreeSet<BackupId>>> {
+        let alive = self.holders()?.into_values().filter(|holder| holder.is_alive);
+        let held: Option<Vec<_>> =
+            alive.map(|holder| (!holder.is_unreadable).then_some(holder.backups)).collect();
+        Ok(held.map(|sets| sets.into_iter().flatten().collect()))
     }
 
     pub(crate) fn holders(&self) -> Result<BTreeMap<BackupId, Holder>> {

@@ -5,6 +5,7 @@
 //! and frames are appended to write-once packs. A backup's listings map each file to slots, and
 //! its [`Root`], stored last, names the listings.
 
+mod archive;
 mod batch;
 mod catalog;
 mod draft;
@@ -18,6 +19,7 @@ mod lease;
 mod leftovers;
 mod listing;
 mod marks;
+mod own_wal;
 mod pack;
 mod pack_cache;
 mod pack_reader;
@@ -28,16 +30,18 @@ mod record;
 mod repository;
 mod root;
 mod slot_set;
+mod trailer;
 pub mod verify;
 
+pub use archive::{Archive, RingRecord, WalFile, WalFrame};
 pub use batch::{Batches, Piece, pieces_of_file};
 pub use catalog::{Catalog, Listed};
 pub use draft::Draft;
-pub use error::{Damage, Error, Result};
+pub use error::{Damage, Error, Result, split_damage};
 pub use file_map::FileMap;
 pub use frame::{
-    Compression, Digest, EncodedFrame, Encoder, FRAME_BYTES, FRAME_SLOTS, Origin, SLOT_BYTES,
-    slot_digests,
+    Compression, Decoder, Digest, EncodedFrame, Encoder, FRAME_BYTES, FRAME_SLOTS, Origin,
+    SLOT_BYTES, slot_digests,
 };
 pub use gatherer::{Gatherer, LOOSE_SLOTS};
 pub use id::{BackupId, FrameId, PackId};

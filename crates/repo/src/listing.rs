@@ -266,7 +266,7 @@ impl Repository {
     }
 
     /// Damage to a backup that is on record, or that shows without reading its files.
-    pub(crate) fn evident_damage(&self, root: &Root) -> Result<Option<Damage>> {
+    pub fn evident_damage(&self, root: &Root) -> Result<Option<Damage>> {
         let (packs, damage) = self.packs_used(root)?;
         let marked = self.damage_marks()?;
         let found = packs.into_iter().filter_map(|pack| self.doubt(pack, &marked).transpose());

@@ -1,6 +1,4 @@
 //! A pack's layout, and writing one: frames, then their index, then a trailer.
-//!
-//! The trailer is the index's length (32 bits, little-endian), its digest, and [`MAGIC`].
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,12 +11,10 @@ use crate::frame::Encoding;
 use crate::id::PackObject;
 use crate::{
     Digest, EncodedFrame, Error, FRAME_SLOTS, FrameId, Origin, PackId, RawPath, Result, SLOT_BYTES,
-    SlotSet,
+    SlotSet, trailer,
 };
 
-const LARGEST_INDEX_BYTES: u64 = 64 << 20;
 const MAGIC: &[u8; 8] = b"pgqpack1";
-const TRAILER_BYTES: u64 = 4 + 16 + 8;
 
 /// Kinds are kept apart because they are read, kept and (once sealed) keyed differently.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,26 +106,13 @@ impl FrameInfo {
 
 impl PackIndex {
     pub fn read(object: &dyn Object, id: PackId) -> Result<Self> {
-        let read = |offset, length: u64| {
-            object.read(offset, length as usize).map_err(|error| Error::reading(id, error))
-        };
-        let trailer_start = object.size().saturating_sub(TRAILER_BYTES);
-        let trailer = read(trailer_start, TRAILER_BYTES)?;
-        let (length, digest) =
-            (trailer.strip_suffix(MAGIC).and_then(|rest| rest.split_first_chunk::<4>()))
-                .ok_or_else(|| Error::damaged(id, "is cut short or has lost its trailer"))?;
-        let length =
-            u64::from(u32::from_le_bytes(*length)).min(trailer_start).min(LARGEST_INDEX_BYTES);
-        let bytes = read(trailer_start - length, length)?;
-        if Digest::of(&bytes).0 != digest {
-            return Err(Error::damaged(id, "has an index that does not match its digest"));
-        }
-        match postcard::from_bytes::<PackIndex>(&bytes) {
-            Ok(index) if index.id != id => {
-                Err(Error::damaged(id, format!("holds the contents of {}", index.id)))
-            }
-            Ok(index) if index.is_sound(trailer_start - length) => Ok(index),
-            _ => Err(Error::damaged(id, "has a malformed index")),
+        let (index, frames_end): (PackIndex, _) = trailer::read(object, &id, MAGIC)?;
+        if index.id != id {
+            Err(Error::damaged(id, format!("holds the contents of {}", index.id)))
+        } else if !index.is_sound(frames_end) {
+            Err(Error::damaged(id, "has a malformed index"))
+        } else {
+            Ok(index)
         }
     }
 
@@ -193,10 +176,7 @@ impl PackUpload {
 
     /// Makes the pack durable and returns its size, or nothing if its name is taken.
     pub fn finish(mut self) -> Result<Option<u64>> {
-        let mut tail =
-            postcard::to_stdvec(&self.index).expect("an index has nothing that cannot be encoded");
-        let (index_length, digest) = (tail.len() as u32, Digest::of(&tail));
-        tail.extend([&index_length.to_le_bytes()[..], &digest.0, MAGIC].concat());
+        let tail = trailer::seal(&self.index, MAGIC);
         self.upload.append(&tail)?;
         Ok(self.upload.finish()?.then_some(self.length + tail.len() as u64))
     }

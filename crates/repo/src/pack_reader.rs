@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use lru::LruCache;
-use quietio::{Buffer, BufferPool, at_low_priority};
+use quietio::{Buffer, BufferPool};
 
 use crate::frame::Encoding;
 use crate::gatherer::GATHERED_SLOTS;
 use crate::pack::FrameInfo;
 use crate::pack_cache::Pack;
-use crate::{Digest, Error, FrameId, Repository, Result, SLOT_BYTES, slot_digests};
+use crate::{Decoder, Error, FrameId, Repository, Result, SLOT_BYTES, slot_digests};
 
 const CACHED_SMALL_FRAMES: NonZeroUsize = NonZeroUsize::new(128).expect("it is not zero");
 
@@ -33,7 +33,7 @@ pub struct FrameReader<'repository> {
     repository: &'repository Repository,
     stored: Buffer,
     decoded: Buffer,
-    zstd: zstd::bulk::Decompressor<'static>,
+    decoder: Decoder,
     loaded: Option<Loaded>,
 }
 
@@ -58,9 +58,8 @@ fn checked<'a>(bytes: &'a [u8], info: &FrameInfo, positions: Range<usize>) -> Re
 
 impl<'repository> FrameReader<'repository> {
     pub fn new(repository: &'repository Repository, pool: &BufferPool) -> Self {
-        let zstd = zstd::bulk::Decompressor::new()
-            .expect("a context with no dictionary needs only memory");
-        FrameReader { repository, stored: pool.take(), decoded: pool.take(), zstd, loaded: None }
+        let decoder = Decoder::default();
+        FrameReader { repository, stored: pool.take(), decoded: pool.take(), decoder, loaded: None }
     }
 
     pub fn slots(&mut self, id: FrameId, slots: Range<usize>) -> Result<&[u8]> {
@@ -107,12 +106,8 @@ impl<'repository> FrameReader<'repository> {
         let info = pack.index.frame(id)?;
         self.stored_slots(pack, info, 0..info.digests.len())?;
         let stored = &self.stored[self.loaded.as_ref().expect("it was just loaded").stored.clone()];
-        match info.encoding {
-            Encoding::Lz4(digest) | Encoding::Zstd(digest) if digest != Digest::of(stored) => {
-                Err(damaged_frame(id, "does not match its digest"))
-            }
-            _ => Ok(stored),
-        }
+        let matches = info.encoding.matches(stored);
+        matches.then_some(stored).ok_or_else(|| damaged_frame(id, "does not match its digest"))
     }
 
     /// Decoded, but not checked.
@@ -136,16 +131,7 @@ impl<'repository> FrameReader<'repository> {
                 .map_err(|error| Error::reading(info.id.pack, error))?;
         let (input, output) =
             (&self.stored[stored.clone()], &mut self.decoded[..info.digests.len() * SLOT_BYTES]);
-        let length = match info.encoding {
-            Encoding::Raw => Some(input.len()),
-            Encoding::Lz4(_) => {
-                at_low_priority(|| lz4_flex::block::decompress_into(input, output).ok())
-            }
-            Encoding::Zstd(_) => {
-                at_low_priority(|| self.zstd.decompress_to_buffer(input, output).ok())
-            }
-        };
-        (length == Some(output.len()))
+        (self.decoder.decode(info.encoding, input, output))
             .then_some(stored)
             .ok_or_else(|| damaged_frame(info.id, "cannot be decoded"))
     }

@@ -1,7 +1,8 @@
 //! Opening a repository, and deciding whether a cluster belongs in it.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pgformat::Major;
@@ -44,7 +45,7 @@ impl ClusterIdentity {
     }
 
     /// pg_resetwal can change a cluster's WAL segment size, and each root records its own.
-    fn is_same_cluster(&self, other: &Self) -> bool {
+    pub fn is_same_cluster(&self, other: &Self) -> bool {
         (&self.system_identifier, self.major) == (&other.system_identifier, other.major)
     }
 }
@@ -57,6 +58,7 @@ impl fmt::Display for ClusterIdentity {
 
 pub struct Repository {
     pub(crate) store: Arc<dyn Store>,
+    folder: PathBuf,
     pub(crate) packs: PackCache,
     pub(crate) small_frames: SmallFrames,
 }
@@ -64,12 +66,14 @@ pub struct Repository {
 impl Repository {
     /// Touches nothing yet.
     pub fn in_folder(folder: PathBuf, reader: Reader) -> Self {
-        Repository::in_store(Box::new(FolderStore::new(folder, reader)))
+        let store = FolderStore::new(folder.clone(), reader);
+        Repository { folder, ..Repository::in_store(Box::new(store)) }
     }
 
     pub fn in_store(store: Box<dyn Store>) -> Self {
         Repository {
             store: store.into(),
+            folder: PathBuf::new(),
             packs: PackCache::default(),
             small_frames: SmallFrames::default(),
         }
@@ -114,6 +118,30 @@ impl Repository {
             record::get(self.store(), &name)
                 .and_then(|found| found.ok_or_else(|| Error::damaged(name, "is missing"))),
         )
+    }
+
+    /// Each generation's number and cluster, oldest first. A lost record is made up for by a root.
+    pub fn clusters(&self) -> Result<BTreeMap<u32, ClusterIdentity>> {
+        self.check_header()?;
+        let records = self.generations()?;
+        let mut clusters = BTreeMap::new();
+        if records.is_empty() || records.iter().any(|(_, record)| record.is_err()) {
+            let roots = self.catalog()?.backups.into_iter().filter_map(|listed| listed.root);
+            clusters.extend(roots.map(|root| (root.generation, root.cluster)));
+        }
+        for (number, record) in records {
+            match record {
+                Ok(cluster) => drop(clusters.insert(number, cluster)),
+                Err(_) if clusters.contains_key(&number) => {}
+                Err(damage) => return Err(Error::Unusable(damage)),
+            }
+        }
+        Ok(clusters)
+    }
+
+    /// What a path in the repository's records is relative to.
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// Returns the cluster's generation, after creating the repository if there is none.

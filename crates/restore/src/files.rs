@@ -189,14 +189,14 @@ impl Writer<'_> {
         held_back: HeldBack,
         mut manifest: ManifestWriter<Appender>,
     ) -> Result<Vec<u8>> {
-        let (root, recovery) = (self.plan.root, self.plan.recovery);
+        let (root, recovery) = (self.plan.root, &self.plan.recovery);
         let control =
             held_back.control.ok_or_else(|| Error::malformed(root, "has no pg_control"))?;
         let control = self.site.repository.read_file(&control)?;
         let mut settings = held_back
             .settings
             .map_or(Ok(Vec::new()), |entry| self.site.repository.read_file(&entry))?;
-        settings.extend_from_slice(recovery.settings(root).as_bytes());
+        settings.extend_from_slice(recovery.settings(root, &control).as_bytes());
 
         for (name, bytes) in [(SETTINGS_FILE, &settings[..]), (recovery.signal_file(), &[])] {
             let mut file = self.destination.create_at_top(name, self.site.window)?;

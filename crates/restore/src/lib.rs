@@ -22,6 +22,7 @@ pub use error::{Error, Result};
 pub use layout::{Layout, Placement};
 pub use occupancy::Occupancy;
 pub use plan::Plan;
+pub use recovery::clear_recovery_settings;
 
 pub struct Options {
     pub directory: PathBuf,
@@ -44,7 +45,7 @@ pub struct Spared {
     pub unchanged_bytes: u64,
 }
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Recovery {
     /// Stay in recovery instead of promoting.
     pub standby: bool,
@@ -52,4 +53,8 @@ pub struct Recovery {
     pub immediate: bool,
     /// Leave archive_mode as the source had it.
     pub archive: bool,
+    /// The settings that replay an archive. With none, only the backup's own WAL is replayed.
+    pub replay: Vec<(&'static str, String)>,
+    /// What that WAL needs of each of [`pgformat::control::LIMITS`].
+    pub limits: [u32; 5],
 }

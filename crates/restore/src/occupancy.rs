@@ -198,7 +198,7 @@ impl Layout {
         } else if self.fixed_tablespaces.contains(oid) {
             Err(Error::refused(
                 format!(
-                    "the tablespace at {to:?} was created during this backup, and replay would write into the cluster that uses it now"
+                    "the tablespace at {to:?} was created after this backup began, and replay would write into the cluster that uses it now"
                 ),
                 "restore a later backup, or restore this one on another host",
             ))

@@ -46,7 +46,7 @@ impl<'a> Plan<'a> {
                 .collect(),
         };
         layout.check_destination()?;
-        Ok(Plan { root, layout, recovery: options.recovery })
+        Ok(Plan { root, layout, recovery: options.recovery.clone() })
     }
 
     /// Who the files are given to, when root restores.
@@ -156,7 +156,7 @@ fn place_tablespaces(root: &Root, mappings: &[(PathBuf, PathBuf)]) -> Result<Vec
         }
         if created.iter().any(|tablespace| tablespace.location.as_path() == old) {
             let problem = format!(
-                "the tablespace at {old:?} was created during this backup, and replay will use that path whatever -T says"
+                "the tablespace at {old:?} was created after this backup began, and replay will use that path whatever -T says"
             );
             return Err(Error::refused(
                 problem,

@@ -3,7 +3,7 @@
 use crate::control::ControlFile;
 use crate::fields::{u16_at, u32_at, u64_at};
 use crate::version::Formats;
-use crate::{Error, Lsn, Result, Timeline};
+use crate::{Error, Lsn, Major, Result, Timeline};
 
 const SHORT_BYTES: usize = 24;
 const LONG_BYTES: usize = 40;
@@ -21,6 +21,37 @@ const CONTINUES_RECORD: u16 = 0x1;
 const LONG: u16 = 0x2;
 const ABANDONS_RECORD: u16 = 0x8;
 const KNOWN_FLAGS: u16 = 0xF;
+
+/// What a segment's first page says of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SegmentHeader {
+    pub major: Major,
+    pub system_identifier: u64,
+    pub start: Lsn,
+    /// That of the segment's first page, which may be an ancestor of the one in its name.
+    pub timeline: Timeline,
+    pub segment_size: u32,
+    pub page_size: u32,
+}
+
+impl SegmentHeader {
+    pub const BYTES: usize = LONG_BYTES;
+
+    pub fn parse(segment: &[u8]) -> Result<Self> {
+        let invalid = |found| Error::invalid("WAL segment", "a header of versions 14 to 18", found);
+        let bytes = segment.first_chunk::<LONG_BYTES>().ok_or_else(|| invalid("too few bytes"))?;
+        let major = Major::of_wal_magic(u16_at(bytes, MAGIC_OFFSET))
+            .filter(|_| u16_at(bytes, FLAGS_OFFSET) & LONG != 0);
+        Ok(SegmentHeader {
+            major: major.ok_or_else(|| invalid("other bytes"))?,
+            system_identifier: u64_at(bytes, SYSTEM_IDENTIFIER_OFFSET),
+            start: Lsn(u64_at(bytes, ADDRESS_OFFSET)),
+            timeline: Timeline(u32_at(bytes, TIMELINE_OFFSET)),
+            segment_size: u32_at(bytes, SEGMENT_SIZE_OFFSET),
+            page_size: u32_at(bytes, BLOCK_SIZE_OFFSET),
+        })
+    }
+}
 
 /// A page header, collected from however many pieces it arrives in.
 #[derive(Debug, Clone)]

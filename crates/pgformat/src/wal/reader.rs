@@ -1,7 +1,8 @@
 //! Walks the WAL stream, accepting what recovery would accept.
 
+use super::assembler::Assembler;
 use super::page_header::PageHeader;
-use super::record::{Assembler, Record};
+use super::record::Record;
 use super::segment_start;
 use crate::control::ControlFile;
 use crate::version::Formats;
@@ -9,7 +10,7 @@ use crate::{Error, Lsn, Major, Result, Timeline};
 
 const RECORD_ALIGNMENT: u64 = 8;
 
-/// Verifies and decodes WAL that is pushed into it, in constant memory.
+/// Verifies and decodes WAL that is pushed into it, in bounded memory.
 #[derive(Debug, Clone)]
 pub struct WalReader {
     verified_up_to: Lsn,
@@ -28,13 +29,27 @@ impl WalReader {
         }
     }
 
+    /// A reader that expects the stream from `start`, where a segment begins, and that passes over
+    /// the rest of any record from before.
+    pub fn from_segment(major: Major, control: &ControlFile, start: Lsn) -> WalReader {
+        let mut reader = WalReader::new(major, control, start);
+        reader.stream.iter_mut().for_each(|stream| stream.is_seeking = true);
+        reader
+    }
+
+    /// Has records keep their rows and page images, which costs a copy.
+    pub fn with_payloads(mut self) -> WalReader {
+        self.stream.iter_mut().for_each(|stream| stream.record.keeps_payloads = true);
+        self
+    }
+
     /// Takes the next piece of the stream, of any size, and reports each record that it completes.
     ///
     /// Whatever follows the end of the written WAL is invalid, so do not feed beyond it.
     pub fn feed(&mut self, mut bytes: &[u8], mut on_record: impl FnMut(&Record<'_>)) -> Result<()> {
         let stream = self.stream.as_mut().map_err(|error| error.clone())?;
-        let mut report = |record: &Record<'_>, end| {
-            self.verified_up_to = end;
+        let mut report = |record: &Record<'_>| {
+            self.verified_up_to = record.end;
             on_record(record);
         };
         while !bytes.is_empty() {
@@ -63,6 +78,7 @@ impl WalReader {
 struct Stream {
     formats: &'static Formats,
     control: ControlFile,
+    began_at: Lsn,
     /// Where the next byte fed belongs.
     position: u64,
     /// No record data lies before this: it is older WAL, alignment or the padding after a switch.
@@ -75,6 +91,8 @@ struct Stream {
     previous_record: Option<Lsn>,
     /// The record that a crash left unfinished, until its replacement has been read.
     abandoned_record: Option<Lsn>,
+    /// Where the first record begins is not yet known.
+    is_seeking: bool,
 }
 
 impl Stream {
@@ -87,6 +105,7 @@ impl Stream {
         Ok(Stream {
             formats: major.formats()?,
             control: *control,
+            began_at: first_record,
             position,
             next_record: first_record.0,
             next_page: position,
@@ -95,11 +114,12 @@ impl Stream {
             record: Assembler::new(),
             previous_record: None,
             abandoned_record: None,
+            is_seeking: false,
         })
     }
 
     /// Consumes at least one byte from the front of `input` and says how many.
-    fn step(&mut self, input: &[u8], report: &mut impl FnMut(&Record<'_>, Lsn)) -> Result<usize> {
+    fn step(&mut self, input: &[u8], report: &mut impl FnMut(&Record<'_>)) -> Result<usize> {
         let position = self.position;
         // Keeps every sum below from overflowing.
         if position >= u64::MAX - 2 * u64::from(self.control.wal_segment_size) {
@@ -142,10 +162,16 @@ impl Stream {
             self.abandoned_record = self.record.start();
             self.record.clear();
         }
+        let page_bytes = u64::from(self.control.wal_block_size);
+        if self.is_seeking {
+            let rest = u64::from(header.continuation().unwrap_or(0));
+            let offset = header.length() as u64 + rest.next_multiple_of(RECORD_ALIGNMENT);
+            self.is_seeking = offset > page_bytes;
+            self.next_record = page.0 + offset.min(page_bytes);
+        }
         self.check_continuation(page, &header)?;
 
         // Like recovery, ignore the pages between a segment's first and the first record's.
-        let page_bytes = u64::from(self.control.wal_block_size);
         self.next_page =
             (page.0 + page_bytes).max(self.next_record - self.next_record % page_bytes);
         Ok(())
@@ -175,10 +201,11 @@ impl Stream {
         Err(Error::wal(page, describe(expected), describe(header.continuation())))
     }
 
-    fn finish_record(&mut self, end: u64, report: &mut impl FnMut(&Record<'_>, Lsn)) -> Result<()> {
-        let record =
+    fn finish_record(&mut self, end: u64, report: &mut impl FnMut(&Record<'_>)) -> Result<()> {
+        let mut record =
             self.record.finish(self.previous_record, self.formats, self.control.block_size)?;
-        if let Some(overwritten) = record.overwritten() {
+        // A stream that begins after the unfinished record has not seen it.
+        if let Some(overwritten) = record.overwritten().filter(|&lsn| lsn >= self.began_at) {
             let abandoned = self.abandoned_record.take();
             if abandoned != Some(overwritten) {
                 let found = abandoned.map_or("none".to_owned(), |lsn| format!("one at {lsn}"));
@@ -197,7 +224,8 @@ impl Stream {
             self.next_record = end.next_multiple_of(RECORD_ALIGNMENT);
         }
         self.previous_record = Some(record.lsn);
-        report(&record, Lsn(self.next_record));
+        record.end = Lsn(self.next_record);
+        report(&record);
         self.record.clear();
         Ok(())
     }

@@ -145,7 +145,7 @@ fn rate_in_kilobytes(text: &str) -> Result<Ceiling, &'static str> {
 impl Compress {
     pub const GZIP: Compress = Compress { on_server: None, codec: Some(Codec::Gzip), detail: None };
 
-    fn parse(text: &str) -> Result<Self, &'static str> {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
         let text = text.trim().to_lowercase();
         let (on_server, text) = match (text.strip_prefix("server-"), text.strip_prefix("client-")) {
             (Some(rest), _) => (Some(true), rest),

@@ -62,6 +62,32 @@ pub fn printable(text: &str) -> String {
         .collect()
 }
 
+pub fn ranges(survey: &wal::Survey) -> Vec<String> {
+    let has_generations = survey.ranges.iter().any(|range| range.generation > 1);
+    let line = |range: &wal::Range| match has_generations {
+        true => format!("  generation {}, {range}", range.generation),
+        false => format!("  {range}"),
+    };
+    survey.ranges.iter().map(line).collect()
+}
+
+pub fn wal_problems(survey: &wal::Survey) -> Vec<String> {
+    let gaps = survey.gaps.iter().map(|gap| {
+        format!(
+            "the WAL has a GAP in {}; what follows it can be recovered only from a later backup",
+            gap.segment
+        )
+    });
+    let rings = survey
+        .unreadable_rings
+        .iter()
+        .map(|ring| format!("there may be later commits, but {ring}"));
+    let stranded = survey.stranded.iter().map(|end| {
+        format!("the archive begins after {}, where the last backup ends, so none of it can be recovered; take a new backup", end.segment)
+    });
+    gaps.chain(stranded).chain(rings).collect()
+}
+
 pub fn corruption(files: &[CorruptFile]) -> Vec<String> {
     files.iter().map(corrupt_file).collect()
 }

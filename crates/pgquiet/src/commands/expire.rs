@@ -1,6 +1,8 @@
+use jiff::Timestamp;
 use quietio::{Interrupt, Observer};
 use repo::expire::{self, Fate, Reason, Report, Rules};
 use serde_json::json;
+use wal::retention::{self, Trim, Trimmed};
 
 use super::bulk::Bulk;
 use super::{describe, pace};
@@ -13,24 +15,40 @@ pub fn run(args: &args::Expire, interrupt: &Interrupt, console: &Console) -> any
         [args.keep_last, args.keep_daily, args.keep_weekly, args.keep_monthly]
             .map(|count| count.unwrap_or(0) as usize);
     let rules = Rules { last, daily, weekly, monthly, zone: jiff::tz::TimeZone::system() };
-    if rules.is_empty() && args.remove.is_empty() {
+    let is_idle = rules.is_empty() && args.remove.is_empty() && args.keep_wal.is_none();
+    if is_idle {
         console.note("with no rule, such as --keep-last 7, nothing is deleted");
     }
-    let options = expire::Options { rules, named: args.remove.clone(), dry_run: args.dry_run };
+    let window_start =
+        args.keep_wal.map(|window| Timestamp::now().checked_sub(window).unwrap_or(Timestamp::MIN));
     let bulk = Bulk::new(&args.pacing, interrupt);
     let repository = bulk.repository(&args.common);
-    let (report, paced) = bulk.run_beside(&args.watched, console, || {
-        expire::expire(&repository, &options, &bulk.crew, console)
+    let ((report, trimmed), paced) = bulk.run_beside(&args.watched, console, || {
+        let (named, dry_run) = (args.remove.clone(), args.dry_run);
+        let under_wal =
+            retention::foundations(&repository, &repository.catalog()?, window_start, &named)?;
+        let options = expire::Options { rules, named, under_wal, dry_run };
+        let report = expire::expire(&repository, &options, &bulk.crew, console)?;
+        let trim =
+            Trim { fates: &report.backups, foundations: &options.under_wal, window_start, dry_run };
+        let trimmed = if is_idle {
+            Trimmed::default()
+        } else {
+            retention::trim(&repository, &trim, interrupt)?
+        };
+        anyhow::Ok((report, trimmed))
     })?;
 
     if args.common.json {
         console.json(&describe::merged(
             json!(report),
-            json!({ "dry_run": args.dry_run, "pacing": paced }),
+            json!({ "wal": trimmed, "dry_run": args.dry_run, "pacing": paced }),
         ))?;
     } else {
         console.result(
-            [summary(&report, args.dry_run), pace::summary(&paced, 9)].concat().join("\n"),
+            [summary(&report, &trimmed, args.dry_run), pace::summary(&paced, 9)]
+                .concat()
+                .join("\n"),
         )?;
     }
     report
@@ -52,7 +70,7 @@ pub fn run(args: &args::Expire, interrupt: &Interrupt, console: &Console) -> any
     Ok(Exit::unless_damaged(!report.damage.is_empty()))
 }
 
-fn summary(report: &Report, dry_run: bool) -> Vec<String> {
+fn summary(report: &Report, trimmed: &Trimmed, dry_run: bool) -> Vec<String> {
     let line = |fate: &Fate| {
         let time = fate.stopped_at.map_or("?".into(), describe::local_time);
         let outcome = match fate.expired {
@@ -74,7 +92,15 @@ fn summary(report: &Report, dry_run: bool) -> Vec<String> {
             "Expired {expired} and freed {freed}, by deleting {deleted} and rewriting {rewritten}."
         )
     };
-    report.backups.iter().map(line).chain([total]).collect()
+    let wal = (trimmed.deleted_files > 0).then(|| {
+        let (files, freed) =
+            (count(trimmed.deleted_files, "archived file"), show_size(trimmed.freed_bytes));
+        format!(
+            "{} {files} of WAL, with {freed}.",
+            if dry_run { "Would delete" } else { "Deleted" }
+        )
+    });
+    report.backups.iter().map(line).chain(wal).chain([total]).collect()
 }
 
 fn reasons(fate: &Fate) -> String {
@@ -84,6 +110,7 @@ fn reasons(fate: &Fate) -> String {
         Reason::Daily => "daily",
         Reason::Weekly => "weekly",
         Reason::Monthly => "monthly",
+        Reason::Wal => "the WAL that is kept starts from it",
         Reason::Pinned => "pinned",
         Reason::InUse => "in use by a running command",
         Reason::LastClean => "the last one free of corrupt pages and known damage",

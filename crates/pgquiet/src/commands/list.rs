@@ -9,11 +9,14 @@ use crate::console::Console;
 use crate::units::{count, show_size};
 
 pub fn run(args: &Common, console: &Console) -> anyhow::Result<Exit> {
-    let catalog = Repository::in_folder(args.repo.clone(), Reader::default()).catalog()?;
+    let repository = Repository::in_folder(args.repo.clone(), Reader::default());
+    let catalog = repository.catalog()?;
+    let wal = wal::survey(&repository, &catalog)?;
     let damage: Vec<_> = catalog
         .damage
         .iter()
         .chain(catalog.backups.iter().flat_map(|listed| &listed.damage))
+        .chain(&wal.damage)
         .collect();
     if args.json {
         let backups: Vec<_> = catalog
@@ -25,7 +28,7 @@ pub fn run(args: &Common, console: &Console) -> anyhow::Result<Exit> {
                 describe::merged(describe::backup_json(root), pinned)
             })
             .collect();
-        console.json(&json!({ "backups": backups, "damaged_objects": damage }))?;
+        console.json(&json!({ "backups": backups, "wal": wal, "damaged_objects": damage }))?;
     } else if catalog.backups.is_empty() {
         console.result("No backups yet.")?;
     } else {
@@ -43,6 +46,13 @@ pub fn run(args: &Common, console: &Console) -> anyhow::Result<Exit> {
                 .collect(),
         ))?;
     }
+    if !args.json && !wal.ranges.is_empty() {
+        console.result(format!(
+            "\nRecoverable to any point:\n{}",
+            describe::ranges(&wal).join("\n")
+        ))?;
+    }
+    describe::wal_problems(&wal).iter().for_each(|problem| console.warn(problem));
     for damage in &damage {
         console.warn(&format!("the repository is damaged: {damage}; run `pgquiet verify`"));
     }

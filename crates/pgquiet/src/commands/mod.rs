@@ -12,3 +12,4 @@ pub mod pin;
 pub mod restore;
 pub mod upgrade;
 pub mod verify;
+pub mod wal;

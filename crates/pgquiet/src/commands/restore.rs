@@ -1,13 +1,15 @@
+mod recovery;
+
 use std::time::Instant;
 
 use quietio::{Interrupt, Observer};
-use restore::{Plan, Recovery, Spared};
+use restore::{Plan, Spared};
 use serde_json::json;
 
 use super::bulk::Bulk;
 use super::{describe, pace};
 use crate::Exit;
-use crate::args::{self, Target};
+use crate::args;
 use crate::console::Console;
 use crate::units::{count, show_size};
 
@@ -15,25 +17,33 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
     let began = Instant::now();
     let bulk = Bulk::new(&args.pacing, interrupt);
     let repository = bulk.repository(&args.common);
-    let id = repository.catalog()?.choose(args.backup)?.id;
-    let _lease = (!args.dry_run).then(|| repository.lease(&[id], console));
-    // Read again, since the lease protects only a backup that is still there after it was taken.
-    let catalog = repository.catalog()?;
-    let listed = catalog.choose(Some(id))?;
-    let root = listed.root()?;
+    let wish = recovery::wish(args);
+    let lease = |ids: &[_]| (!args.dry_run).then(|| repository.lease(ids, console)).flatten();
+    let candidates: Vec<_> = match (args.backup, repository.catalog()?) {
+        (Some(_), catalog) => vec![catalog.choose(args.backup)?.id],
+        (None, catalog) => catalog.backups.iter().map(|listed| listed.id).collect(),
+    };
+    let searching = lease(&candidates);
+    // Read again, since a lease protects only a backup that is still there after it was taken.
+    let mut catalog = repository.catalog()?;
+    catalog.backups.retain(|listed| args.backup.is_some() || candidates.contains(&listed.id));
+    let route = wal::route::find(&repository, &catalog, &wish, &bulk.crew, console)?;
+    let held = searching.and_then(|_all| lease(&[route.backup]));
+    let (listed, replay) = (catalog.choose(Some(route.backup))?, route.replay.as_ref());
+    let root = &recovery::with_later_tablespaces(listed.root()?, replay);
     let options = restore::Options {
         directory: args.directory.clone(),
         tablespace_mappings: args.tablespace_mapping.clone(),
         owner: args.owner.clone(),
         delta: args.delta,
         repository_folder: Some(args.common.repo.clone()),
-        recovery: Recovery {
-            standby: args.standby,
-            immediate: args.target == Target::Immediate,
-            archive: args.archive,
-        },
+        recovery: recovery::settings(args, replay, None)?,
     };
-    let plan = Plan::new(root, &options)?;
+    let mut plan = Plan::new(root, &options)?;
+    // The server that recovers keeps this one alive, and ends it.
+    let is_leased = held.is_some() && replay.is_some_and(|replay| replay.may_fetch);
+    let for_server = is_leased.then(|| repository.lease_for_recovery(root.id)).transpose()?;
+    plan.recovery = recovery::settings(args, replay, for_server)?;
 
     let harmless_damage: Vec<_> = catalog.damage.iter().chain(&listed.damage).collect();
     for damage in &harmless_damage {
@@ -50,6 +60,9 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
     }
     let execute = || plan.execute(&repository, &bulk.crew, &bulk.reader, console);
     let paced = (!args.dry_run).then(|| bulk.run_beside(&args.watched, console, execute));
+    if let (Some(Err(_)), Some(lease)) = (&paced, for_server) {
+        let _ = repository.end_lease(lease);
+    }
     let (spared, paced) = paced.transpose()?.unzip();
     let spared = spared.unwrap_or_default();
 
@@ -57,6 +70,7 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
     if args.common.json {
         console.json(&json!({
             "backup": describe::backup_json(root),
+            "recovery": recovery::json(&wish, root, replay),
             "directory": repo::RawPath::from(&plan.layout.directory),
             "tablespaces": plan.layout.tablespaces,
             "owner": plan.owner(),
@@ -68,13 +82,17 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
             "pacing": paced,
         }))?;
     } else {
-        console.result(summary(&plan, args.dry_run, seconds, spared, paced.as_ref()).join("\n"))?;
+        let way = recovery::summary(args, &wish, root, replay);
+        console.result(
+            summary(&plan, way, args.dry_run, seconds, spared, paced.as_ref()).join("\n"),
+        )?;
     }
     Ok(Exit::unless_damaged(root.corrupt_pages() > 0 || !harmless_damage.is_empty()))
 }
 
 fn summary(
     plan: &Plan<'_>,
+    way: Vec<String>,
     dry_run: bool,
     seconds: f64,
     spared: Spared,
@@ -95,18 +113,7 @@ fn summary(
             show_size(root.restored_bytes()),
             root.cluster.major
         ),
-        format!(
-            "  recovers    to the backup's end, {}; no later WAL is stored",
-            describe::local_time(root.stopped_at)
-        ),
-        format!(
-            "  then        {}",
-            if plan.recovery.standby {
-                "stays a standby; set primary_conninfo for it to follow"
-            } else {
-                "promotes onto a new timeline"
-            }
-        ),
+        way.join("\n"),
         format!(
             "  settings    archiving is {}, and synchronous_standby_names is cleared",
             if plan.recovery.archive { "as on the source" } else { "off (--archive keeps it)" }

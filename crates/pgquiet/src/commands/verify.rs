@@ -12,18 +12,45 @@ use crate::units::{count, show_size};
 pub fn run(args: &args::Verify, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
     let bulk = Bulk::new(&args.pacing, interrupt);
     let repository = bulk.repository(&args.common);
-    let (report, paced) = bulk.run_beside(&args.watched, console, || {
-        repo::verify::verify(&repository, args.backup, &bulk.crew, console)
+    let ((report, archive), paced) = bulk.run_beside(&args.watched, console, || {
+        let report = repo::verify::verify(&repository, args.backup, &bulk.crew, console)?;
+        let archive = match args.backup {
+            Some(_) => wal::verify::Report::default(),
+            None => wal::verify::verify(&repository, &repository.catalog()?, &bulk.crew, console)?,
+        };
+        anyhow::Ok((report, archive))
     })?;
+    let is_clean = report.is_clean() && archive.is_clean();
     if args.common.json {
         console.json(&describe::merged(
-            json!({ "clean": report.is_clean(), "pacing": paced }),
+            json!({ "clean": is_clean, "wal": archive, "pacing": paced }),
             json!(report),
         ))?;
     } else {
-        console.result([summary(&report), pace::summary(&paced, 9)].concat().join("\n"))?;
+        let lines = [summary(&report), wal_summary(&archive), pace::summary(&paced, 9)];
+        console.result(lines.concat().join("\n"))?;
     }
-    Ok(Exit::unless_damaged(!report.is_clean()))
+    Ok(Exit::unless_damaged(!is_clean))
+}
+
+fn wal_summary(archive: &wal::verify::Report) -> Vec<String> {
+    let mut lines: Vec<_> = archive.damaged_objects.iter().map(ToString::to_string).collect();
+    lines.extend(describe::wal_problems(&archive.survey));
+    let checked = format!(
+        "Checked {} of {}",
+        show_size(archive.checked_bytes),
+        count(archive.files, "archived file")
+    );
+    if !archive.is_clean() {
+        let damaged = count(archive.damaged_objects.len() as u64, "damaged object");
+        let gaps = count(archive.survey.gaps.len() as u64, "gap");
+        lines.push(format!(
+            "{checked}: {damaged} and {gaps}. No recovery can pass those, so take a new backup."
+        ));
+    } else if archive.files > 0 {
+        lines.push(format!("{checked}: no damage and no gap."));
+    }
+    lines
 }
 
 fn summary(report: &Report) -> Vec<String> {

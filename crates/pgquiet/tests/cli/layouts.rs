@@ -54,7 +54,7 @@ fn a_tablespace_created_during_the_backup_is_never_replayed_into_the_source() {
     let mut backup = repo.slow_backup(&source);
     let location = backup.while_paused(|| add_tablespace(&source, "late"));
     backup.exits(0).assert_tells(&["created during the backup"]);
-    repo.restore(&repo.unused_path()).fails_with(&["created during this backup"]);
+    repo.restore(&repo.unused_path()).fails_with(&["created after this backup began"]);
 
     let tables = source.table_digests();
     source.stop();

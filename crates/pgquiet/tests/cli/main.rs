@@ -33,3 +33,8 @@ mod round_trip;
 mod settings;
 mod standbys;
 mod upgrades;
+mod wal_archive;
+mod wal_expiry;
+mod wal_folder;
+mod wal_stream;
+mod wal_targets;

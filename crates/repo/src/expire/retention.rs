@@ -27,6 +27,8 @@ pub enum Reason {
     Daily,
     Weekly,
     Monthly,
+    /// Archived WAL that is kept is replayed from it.
+    Wal,
     Pinned,
     InUse,
     /// The newest one with no corrupt page and no known damage.

@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 use testkit::{Cluster, Run, Scratch, as_server_user, privileged, wait_until};
 
 /// A copy, since the server's user may be unable to enter the checkout.
-fn binary() -> PathBuf {
+pub(super) fn binary() -> PathBuf {
     static FOLDER: LazyLock<Scratch> = LazyLock::new(|| {
         let folder = Scratch::new();
         // Written by another process, or a parallel test's fork could hold it open for writing.

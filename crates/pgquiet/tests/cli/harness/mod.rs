@@ -1,5 +1,6 @@
 //! What all tests share: running pgquiet, a repository, sample data, and judging a restore.
 
+mod archiving;
 mod base_backups;
 mod data;
 mod increments;
@@ -8,6 +9,10 @@ mod judge;
 mod repo;
 mod sources;
 
+pub use archiving::{
+    Committers, SEGMENT_BYTES, archive_segment, assert_has_commits, assert_recovery_fails,
+    await_synchronous, mark, marks, start_with_marks, switch_segment, wal, with_small_segments,
+};
 pub use base_backups::{BaseBackups, remove_output};
 pub use data::{
     LANDMARK, PAGE_BYTES, add_landmark, add_table, add_tablespace, copy_tree, find_stored,

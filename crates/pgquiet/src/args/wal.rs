@@ -1,0 +1,241 @@
+//! The `wal` commands. `stream` also has pg_receivewal's flags.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{ArgAction, Args, Subcommand, ValueEnum};
+use jiff::Timestamp;
+use pgformat::Lsn;
+use repo::{BackupId, Compression};
+
+use super::{CONNECTION, Common, Connection, Pacing, WATCHED, lsn, repository_folder};
+use crate::{moment, units};
+
+#[derive(Subcommand)]
+pub enum Wal {
+    /// Archive a file: archive_command = 'pgquiet wal push --repo REPO %p'
+    Push(Push),
+    /// Get an archived file: restore_command = 'pgquiet wal fetch --repo REPO %f %p'
+    #[command(after_help = "Exit status: 0 fetched, 1 proven absent, 126 anything else.")]
+    Fetch(Fetch),
+    /// Receive WAL as it is written, into a repository or, as pg_receivewal does, a folder
+    Stream(Box<Stream>),
+    /// List drops, truncations, restore points and large transactions, with a target for each
+    Events(Box<Events>),
+    /// Stop expecting the ring of a receiver that is gone for good, and give up its commits
+    Forget(Forget),
+    /// The recovery_end_command that `restore` sets
+    #[command(hide = true)]
+    Finish(Finish),
+}
+
+#[derive(Args)]
+pub struct Folder {
+    /// The repository's folder
+    #[arg(long, value_parser = OsStringValueParser::new().try_map(repository_folder))]
+    pub repo: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Jobs {
+    /// Worker threads [default: twice the CPUs, from 4 to 16]
+    #[arg(long, short, value_parser = clap::value_parser!(u16).range(1..=quietio::MAX_JOBS as i64))]
+    pub jobs: Option<u16>,
+}
+
+#[derive(Args)]
+pub struct Push {
+    #[command(flatten)]
+    pub folder: Folder,
+    /// The server's %p
+    pub path: PathBuf,
+    /// zstd[:LEVEL], lz4 or none
+    #[arg(long, value_name = "METHOD", default_value = "zstd:1")]
+    pub compress: Compression,
+    #[command(flatten)]
+    pub jobs: Jobs,
+}
+
+#[derive(Args)]
+pub struct Fetch {
+    #[command(flatten)]
+    pub folder: Folder,
+    /// The server's %f
+    pub name: String,
+    /// The server's %p
+    #[arg(value_name = "DEST")]
+    pub destination: PathBuf,
+    /// Go without the commits in a receiver's ring that cannot be read
+    #[arg(long)]
+    pub accept_loss: bool,
+    #[command(flatten)]
+    pub jobs: Jobs,
+    #[arg(long, hide = true, value_parser = lsn_range)]
+    pub proven: Option<Range<Lsn>>,
+    #[arg(long, hide = true, requires = "proven")]
+    pub has_target: bool,
+    #[arg(long, hide = true)]
+    pub lease: Option<BackupId>,
+    #[arg(long, hide = true)]
+    pub ahead: bool,
+}
+
+#[derive(Args)]
+#[command(version, args_override_self = true, infer_long_args = true)]
+pub struct Stream {
+    /// The repository's folder
+    #[arg(long, value_parser = OsStringValueParser::new().try_map(repository_folder))]
+    pub repo: Option<PathBuf>,
+    /// Write plain files into this folder instead
+    #[arg(long, short = 'D', value_name = "DIR")]
+    pub directory: Option<PathBuf>,
+    /// The replication slot that keeps WAL while this is away; with --repo it is created if absent
+    #[arg(long, short = 'S', value_name = "NAME")]
+    pub slot: Option<String>,
+    /// Make WAL durable and acknowledge it as it arrives, as a synchronous standby must
+    #[arg(long)]
+    pub synchronous: bool,
+    /// The file that commits wait for, best on the fastest durable medium [default: in the repository]
+    #[arg(long, value_name = "FILE")]
+    pub ring: Option<PathBuf>,
+    /// The size of a new ring
+    #[arg(long, value_name = "SIZE", value_parser = units::size, default_value = "128MB")]
+    pub ring_size: u64,
+    /// How often the unfinished segment is stored in the repository
+    #[arg(long, value_name = "DURATION", value_parser = units::duration, default_value = "10s")]
+    pub store_interval: Duration,
+    /// With --repo zstd[:LEVEL], lz4 or none [default: zstd:1]; with -D gzip[:LEVEL], lz4 or none [default: none]
+    #[arg(long, short = 'Z', value_name = "METHOD")]
+    pub compress: Option<String>,
+    /// If the server no longer has the next segment, go on from what it has instead of failing
+    #[arg(long)]
+    pub skip_gap: bool,
+    /// Exit after receiving this position
+    #[arg(long, short = 'E', value_name = "LSN", value_parser = lsn)]
+    pub endpos: Option<Lsn>,
+    /// Exit when the connection is lost
+    #[arg(long, short = 'n')]
+    pub no_loop: bool,
+    /// With -D, do not wait for the disk
+    #[arg(long, conflicts_with = "synchronous", requires = "directory")]
+    pub no_sync: bool,
+    /// Seconds between status messages to the server; 0 sends them only when asked
+    #[arg(long, short = 's', value_name = "SECS", default_value_t = 10)]
+    pub status_interval: u32,
+    /// Say when each segment is finished
+    #[arg(long, short, action = ArgAction::Count)]
+    pub verbose: u8,
+    /// Create the slot, and exit
+    #[arg(long, requires = "slot", conflicts_with = "drop_slot")]
+    pub create_slot: bool,
+    /// Drop the slot, and exit
+    #[arg(long, requires = "slot")]
+    pub drop_slot: bool,
+    /// With --create-slot, a slot that is there already is no error
+    #[arg(long)]
+    pub if_not_exists: bool,
+    /// On exit, print how far it came and the ring's counts and times as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten, next_help_heading = CONNECTION)]
+    pub connection: Connection,
+}
+
+#[derive(Args)]
+pub struct Events {
+    #[command(flatten)]
+    pub common: Common,
+    /// From this time, such as `2026-03-01 14:00` or `2 hours ago`
+    #[arg(long, value_name = "TIME", value_parser = moment::parse)]
+    pub since: Option<Timestamp>,
+    /// Up to this time
+    #[arg(long, value_name = "TIME", value_parser = moment::parse)]
+    pub until: Option<Timestamp>,
+    /// Follow this timeline's history [default: the one that `restore` would]
+    #[arg(long, value_name = "N")]
+    pub timeline: Option<u32>,
+    /// A transaction is large from this many changed rows
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = clap::value_parser!(u64).range(1..))]
+    pub large_rows: u64,
+    #[command(flatten, next_help_heading = WATCHED)]
+    pub watched: Connection,
+    #[command(flatten)]
+    pub pacing: Pacing,
+}
+
+#[derive(Args)]
+pub struct Forget {
+    #[command(flatten)]
+    pub common: Common,
+    /// The ring's id, as `pgquiet list` shows it
+    pub ring: ring::RingId,
+}
+
+#[derive(Args)]
+pub struct Finish {
+    #[command(flatten)]
+    pub folder: Folder,
+    #[arg(long, hide = true)]
+    pub lease: Option<BackupId>,
+}
+
+/// Where `restore` is to stop.
+#[derive(Args)]
+#[command(next_help_heading = "Recovery target")]
+pub struct Targets {
+    /// Recover through all the WAL there is, or only until the cluster is consistent [default: latest]
+    #[arg(long, value_enum, group = "point")]
+    pub target: Option<Target>,
+    /// Recover to this time, such as `2026-03-01 14:03` or `10 minutes ago`
+    #[arg(long, value_name = "TIME", value_parser = moment::parse, group = "point")]
+    pub target_time: Option<Timestamp>,
+    /// Recover to this position in the WAL
+    #[arg(long, value_name = "LSN", value_parser = lsn, group = "point")]
+    pub target_lsn: Option<Lsn>,
+    /// Recover to the end of this transaction
+    #[arg(long, value_name = "XID", value_parser = xid, group = "point")]
+    pub target_xid: Option<u32>,
+    /// Recover to this restore point
+    #[arg(long, value_name = "NAME", group = "point")]
+    pub target_name: Option<String>,
+    /// Stop just before the time, position or transaction, not just after it
+    #[arg(long)]
+    pub target_exclusive: bool,
+    /// Follow this timeline [default: the one that was live at the target]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub target_timeline: Option<u32>,
+    /// What the server does at the target [default: promote, or pause with --standby]
+    #[arg(long, value_enum)]
+    pub target_action: Option<Action>,
+    /// Recover to the latest commit that can be read, though a receiver's ring that may hold later ones cannot
+    #[arg(long)]
+    pub accept_loss: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Target {
+    Latest,
+    Immediate,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
+pub enum Action {
+    Promote,
+    Pause,
+    Shutdown,
+}
+
+/// WAL has only the lower half of what `pg_current_xact_id()` gives.
+fn xid(text: &str) -> Result<u32, &'static str> {
+    let number = text.trim().parse::<u64>().ok().map(|number| number as u32);
+    number
+        .filter(|&xid| xid > 2)
+        .ok_or("expected a transaction's number, as pg_current_xact_id() gives it")
+}
+
+fn lsn_range(text: &str) -> Result<Range<Lsn>, String> {
+    let (start, end) = text.split_once('-').ok_or("expected LSN-LSN")?;
+    Ok(lsn(start)?..lsn(end)?)
+}

@@ -1,0 +1,160 @@
+//! Turns a route through the WAL into what the restored server is told, and what the user is.
+
+use std::path::Path;
+
+use anyhow::anyhow;
+use pgformat::Timeline;
+use repo::{BackupId, Root};
+use restore::Recovery;
+use serde_json::{Value, json};
+use wal::route::{Replay, Target, Wish};
+use wal::show_time;
+
+use crate::args::Restore;
+use crate::args::wal::{self as targets, Action};
+use crate::commands::describe;
+
+/// Before version 16, the server cuts a longer command short. It adds the two names itself.
+const LONGEST_COMMAND_BYTES: usize = 900;
+
+pub fn wish(args: &Restore) -> Wish {
+    let targets = &args.targets;
+    let target = (targets.target_time.map(Target::Time))
+        .or(targets.target_lsn.map(Target::Lsn))
+        .or(targets.target_xid.map(Target::Xid))
+        .or(targets.target_name.clone().map(Target::Name))
+        .or((targets.target == Some(targets::Target::Immediate)).then_some(Target::Immediate))
+        .unwrap_or(Target::Latest);
+    Wish {
+        exclusive: targets.target_exclusive
+            && matches!(target, Target::Time(_) | Target::Lsn(_) | Target::Xid(_)),
+        target,
+        timeline: targets.target_timeline.map(Timeline),
+        backup: args.backup,
+        accept_loss: targets.accept_loss,
+        standby: args.standby,
+        must_stop: targets
+            .target_action
+            .is_some_and(|action| args.standby || action != Action::Promote),
+    }
+}
+
+fn action(args: &Restore) -> Action {
+    args.targets.target_action.unwrap_or(if args.standby { Action::Pause } else { Action::Promote })
+}
+
+/// Replay puts a tablespace where the source did, whether that was during the backup or later.
+pub fn with_later_tablespaces(root: &Root, replay: Option<&Replay>) -> Root {
+    let mut root = root.clone();
+    let later = replay.into_iter().flat_map(|replay| &replay.created_tablespaces);
+    root.source
+        .tablespaces_created_in_wal
+        .extend(later.filter(|it| !it.location.0.is_empty()).cloned());
+    root
+}
+
+pub fn settings(
+    args: &Restore,
+    replay: Option<&Replay>,
+    lease: Option<BackupId>,
+) -> anyhow::Result<Recovery> {
+    let immediate = args.targets.target == Some(targets::Target::Immediate);
+    let mut recovery =
+        Recovery { standby: args.standby, immediate, archive: args.archive, ..Recovery::default() };
+    let Some(replay) = replay.filter(|replay| replay.may_fetch) else { return Ok(recovery) };
+    let command = |name| -> anyhow::Result<String> {
+        let (program, repo) = (std::env::current_exe()?, std::path::absolute(&args.common.repo)?);
+        Ok(format!("{} wal {name} --repo {}", quoted(&program)?, quoted(&repo)?))
+    };
+    let lease = lease.map_or(String::new(), |id| format!(" --lease {id}"));
+    let fetch = [
+        command("fetch")?,
+        format!(" --proven {}-{}", replay.proven.start, replay.proven.end),
+        if replay.stop.is_some() { " --has-target".into() } else { String::new() },
+        if args.targets.accept_loss { " --accept-loss".into() } else { String::new() },
+        // A standby fetches for ever, and must not keep its backup that long.
+        if args.standby { String::new() } else { lease.clone() },
+        " %f %p".into(),
+    ]
+    .concat();
+    anyhow::ensure!(
+        fetch.len() <= LONGEST_COMMAND_BYTES,
+        "the repository's path is too long for restore_command\nhint: name it through a shorter link"
+    );
+    let timeline = match args.standby && replay.stop.is_none() && replay.is_highest_timeline {
+        true if args.targets.target_timeline.is_none() => "latest".into(),
+        _ => replay.timeline.to_string(),
+    };
+    recovery.replay = vec![
+        ("restore_command", fetch),
+        ("recovery_end_command", format!("{}{lease} || true", command("finish")?)),
+        ("recovery_target_timeline", timeline),
+    ];
+    if let Some(stop) = replay.stop {
+        let action = format!("{:?}", action(args)).to_lowercase();
+        recovery.replay.extend([
+            ("recovery_target_lsn", stop.to_string()),
+            ("recovery_target_inclusive", "on".into()),
+            ("recovery_target_action", action),
+        ]);
+    }
+    recovery.limits = replay.limits;
+    Ok(recovery)
+}
+
+/// For the shell, after the server has replaced its own % escapes.
+fn quoted(path: &Path) -> anyhow::Result<String> {
+    let text = path.to_str().ok_or_else(|| {
+        anyhow!("{path:?} is not valid UTF-8, and cannot go into restore_command\nhint: name it through a link")
+    })?;
+    Ok(format!("'{}'", text.replace('\'', r"'\''").replace('%', "%%")))
+}
+
+pub fn json(wish: &Wish, root: &Root, replay: Option<&Replay>) -> Value {
+    let end = root.wal_ends().1;
+    json!({
+        "target_time": if let Target::Time(time) = wish.target { Some(time) } else { None },
+        "timeline": replay.map_or(end.timeline, |replay| replay.timeline),
+        "end_lsn": replay.map_or(end.end, |replay| replay.proven.end),
+        "last_commit_at": replay.and_then(|replay| replay.last_commit),
+        "stops_there": replay.is_none_or(|replay| replay.stop.is_some()),
+    })
+}
+
+/// The summary's lines on where the server stops, and what it does then.
+pub fn summary(args: &Restore, wish: &Wish, root: &Root, replay: Option<&Replay>) -> Vec<String> {
+    let backup_end = describe::local_time(root.stopped_at);
+    let mut lines = match replay {
+        None => {
+            vec![format!("  recovers    to the backup's end, {backup_end}; no later WAL is stored")]
+        }
+        Some(replay) => {
+            let just_before = if wish.exclusive { "just before " } else { "" };
+            let commit = replay
+                .last_commit
+                .filter(|_| !replay.proven.is_empty())
+                .map_or(format!("none after the backup's end, {backup_end}"), show_time);
+            vec![
+                format!(
+                    "  recovers    to {just_before}{}, on timeline {}",
+                    wish.target, replay.timeline
+                ),
+                format!("  last commit {commit}"),
+                format!("  WAL         checked, and unbroken up to {}", replay.proven.end),
+            ]
+        }
+    };
+    let stops =
+        replay.map_or(args.standby && wish.target == Target::Immediate, |it| it.stop.is_some());
+    lines.push(format!(
+        "  then        {}",
+        match action(args) {
+            _ if args.standby && !stops => "stays a standby; set primary_conninfo for it to follow",
+            Action::Promote => "promotes onto a new timeline",
+            Action::Pause =>
+                "pauses for read-only queries; SELECT pg_wal_replay_resume() promotes it",
+            Action::Shutdown => "shuts down",
+        }
+    ));
+    lines
+}

@@ -1,0 +1,84 @@
+//! The commands that a server runs itself, and `wal forget`.
+
+mod events;
+mod stream;
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use quietio::{Crew, Interrupt, Limits, Observer, Pacer, Reader};
+use repo::Repository;
+use serde_json::json;
+use wal::fetch::{Fetch, Fetched, Terms};
+use wal::push::Push;
+
+use crate::Exit;
+use crate::args::wal::{self as args, Wal};
+use crate::console::Console;
+
+pub fn run(command: &Wal, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
+    match command {
+        Wal::Push(args) => {
+            let (repository, crew) = (&open(&args.folder.repo), &unpaced(&args.jobs, interrupt));
+            let (compression, reader) = (args.compress, &Reader::default());
+            Push { repository, compression, crew, reader, observer: console }.run(&args.path)?;
+        }
+        Wal::Fetch(args) => return fetch(args, interrupt, console),
+        Wal::Stream(args) => stream::run(args, interrupt, console)?,
+        Wal::Events(args) => events::run(args, interrupt, console)?,
+        Wal::Forget(args) => {
+            wal::forget_ring(&open(&args.common.repo), args.ring)?;
+            match args.common.json {
+                true => console.json(&json!({ "forgotten": args.ring.to_string() }))?,
+                false => console.result(format!("The ring {} is forgotten.", args.ring))?,
+            }
+        }
+        Wal::Finish(args) => {
+            restore::clear_recovery_settings(Path::new("."))?;
+            args.lease.map_or(Ok(()), |lease| open(&args.folder.repo).end_lease(lease))?;
+        }
+    }
+    Ok(Exit::Done)
+}
+
+fn open(folder: &Path) -> Repository {
+    Repository::in_folder(folder.to_owned(), Reader::default())
+}
+
+/// WAL that is held back piles up on the server.
+fn unpaced(jobs: &args::Jobs, interrupt: &Interrupt) -> Crew {
+    let pacer = Pacer::new(Limits::UNPACED, interrupt.clone());
+    Crew::new(jobs.jobs.map_or_else(quietio::default_jobs, usize::from), Arc::new(pacer))
+}
+
+fn fetch(args: &args::Fetch, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
+    let args::Fetch { has_target, accept_loss, lease, .. } = *args;
+    let fetch = Fetch {
+        repository: &open(&args.folder.repo),
+        crew: &unpaced(&args.jobs, interrupt),
+        observer: console,
+        name: &args.name,
+        destination: &args.destination,
+        terms: Terms { proven: args.proven.clone(), has_target, accept_loss, lease },
+    };
+    if args.ahead {
+        return Ok(fetch.prefetch().map(|()| Exit::Done)?);
+    }
+    match fetch.run()? {
+        Fetched::Absent => return Ok(Exit::Absent),
+        Fetched::Served(None) => {}
+        Fetched::Served(Some(lock)) => {
+            // The child holds the lock as its input. The server does not wait for it.
+            let mut child = Command::new("/proc/self/exe");
+            child.arg0("pgquiet").args(std::env::args_os().skip(1)).arg("--ahead").process_group(0);
+            if let Err(error) =
+                child.stdin(lock).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
+            {
+                console.warn(&format!("cannot fetch ahead: {error}"));
+            }
+        }
+    }
+    Ok(Exit::Done)
+}

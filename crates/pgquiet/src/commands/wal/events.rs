@@ -1,0 +1,75 @@
+use pgformat::Timeline;
+use quietio::Interrupt;
+use serde_json::json;
+use wal::events::{Event, Filter, Kind};
+use wal::show_time;
+
+use crate::args::wal::Events;
+use crate::commands::bulk::Bulk;
+use crate::commands::describe::printable;
+use crate::console::Console;
+use crate::units::count;
+
+const MOST_SHOWN_NAMES: usize = 10;
+
+pub fn run(args: &Events, interrupt: &Interrupt, console: &Console) -> anyhow::Result<()> {
+    let bulk = Bulk::new(&args.pacing, interrupt);
+    let repository = bulk.repository(&args.common);
+    let catalog = repository.catalog()?;
+    let Events { since, until, large_rows, .. } = *args;
+    let filter = Filter { since, until, large_rows, timeline: args.timeline.map(Timeline) };
+    let mut events = Vec::new();
+    let outcome = bulk.run_beside(&args.watched, console, || {
+        wal::events::list(&repository, &catalog, &filter, &bulk.crew, console, &mut |event| {
+            events.push(event)
+        })
+    });
+    // Those before any damage are the ones that can be recovered to.
+    if args.common.json && outcome.is_ok() {
+        console.json(&json!({ "since": since, "until": until, "events": events }))?;
+    } else if !args.common.json && !events.is_empty() {
+        console.result(events.iter().map(describe).collect::<Vec<_>>().join("\n"))?;
+    } else if outcome.is_ok() {
+        let bounds = [(" since ", since), (" until ", until)];
+        let bounds = bounds.map(|(word, time)| {
+            time.map_or(String::new(), |time| format!("{word}{}", show_time(time)))
+        });
+        console.result(format!(
+            "No drop, truncation, restore point or large transaction{}.",
+            bounds.concat()
+        ))?;
+    }
+    Ok(outcome.map(drop)?)
+}
+
+fn describe(event: &Event) -> String {
+    let mut names: Vec<_> =
+        event.names.iter().take(MOST_SHOWN_NAMES).map(|name| printable(name)).collect();
+    let unshown = event.names.len().saturating_sub(MOST_SHOWN_NAMES);
+    names.extend((unshown > 0).then(|| format!("and {unshown} more")));
+    let (names, database) =
+        (names.join(", "), printable(event.database.as_deref().unwrap_or_default()));
+    let what = match event.kind {
+        Kind::Drop => format!("dropped {names} in database {database}"),
+        Kind::Truncate => format!("truncated {names} in database {database}"),
+        Kind::DropDatabase => format!("dropped the database {database}"),
+        Kind::RestorePoint => format!("restore point {names}"),
+        Kind::LargeTransaction => {
+            let rows = event.rows.unwrap_or_default();
+            let verbs =
+                [("inserted", rows.inserted), ("updated", rows.updated), ("deleted", rows.deleted)];
+            let done = verbs
+                .into_iter()
+                .filter(|it| it.1 > 0)
+                .map(|(verb, rows)| format!("{verb} {}", count(rows, "row")));
+            format!("{} of {names} in database {database}", done.collect::<Vec<_>>().join(", "))
+        }
+    };
+    format!(
+        "{}  {what}{}\n    to stop just before: --target-lsn {} --target-timeline {}",
+        show_time(event.time),
+        event.xid.map_or(String::new(), |xid| format!(" (transaction {xid})")),
+        event.target_lsn,
+        event.target_timeline
+    )
+}

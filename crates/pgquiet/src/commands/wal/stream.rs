@@ -1,0 +1,72 @@
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use basebackup::Codec;
+use cluster::Replication;
+use quietio::Interrupt;
+use wal::stream::{Destination, InFolder, InRepository, Options, Packing};
+
+use crate::args::basebackup::Compress;
+use crate::args::wal::Stream;
+use crate::console::Console;
+
+pub fn run(args: &Stream, interrupt: &Interrupt, console: &Console) -> anyhow::Result<()> {
+    let mut target = args.connection.with_flags_first().target(interrupt)?;
+    if let Some(slot) = args.slot.as_deref().filter(|_| args.create_slot || args.drop_slot) {
+        let mut replication = Replication::open(&target, interrupt)?;
+        return match args.create_slot {
+            true => {
+                Ok(wal::stream::create_slot(&mut replication, slot, args.if_not_exists)
+                    .map(drop)?)
+            }
+            false => Ok(replication.drop_idle_slot(slot)?),
+        };
+    }
+    let (compress, repository) = (args.compress.as_deref(), args.repo.as_deref().map(super::open));
+    let invalid = |problem: &str| anyhow!("--compress is not valid: {problem}\nhint: see --help");
+    let destination = match (&args.directory, &repository) {
+        (Some(path), _) => {
+            // synchronous_standby_names may name the program that this replaces.
+            target = target.with(c"fallback_application_name", "pg_receivewal");
+            let packing =
+                compress.map_or(Ok(None), packing).map_err(|problem| invalid(&problem))?;
+            Destination::Folder(InFolder { path: path.clone(), packing, sync: !args.no_sync })
+        }
+        (None, Some(repository)) => Destination::Repository(InRepository {
+            repository,
+            compression: compress.map(str::parse).transpose().map_err(invalid)?.unwrap_or_default(),
+            ring: args.ring.clone(),
+            ring_bytes: args.ring_size,
+            store_interval: args.store_interval,
+        }),
+        (None, None) => bail!("there is nowhere to put the WAL\nhint: give --repo or -D"),
+    };
+    let options = Options {
+        target,
+        destination,
+        slot: args.slot.clone(),
+        synchronous: args.synchronous,
+        status_interval: (args.status_interval > 0)
+            .then(|| Duration::from_secs(args.status_interval.into())),
+        end: args.endpos,
+        reconnect: !args.no_loop,
+        skip_gap: args.skip_gap,
+        verbose: args.verbose > 0,
+    };
+    let report = wal::stream::run(&options, interrupt, console)?;
+    if let Some((timeline, lsn)) = report.timeline.zip(report.durable_lsn) {
+        console.line(format_args!("stopped at {lsn} on timeline {timeline}"));
+    }
+    if args.json { console.json(&report) } else { Ok(()) }
+}
+
+fn packing(text: &str) -> Result<Option<Packing>, String> {
+    match Compress::parse(text)?.resolve(false)? {
+        basebackup::Compression::None => Ok(None),
+        basebackup::Compression::Client { codec: Codec::Lz4, .. } => Ok(Some(Packing::Lz4)),
+        basebackup::Compression::Client { codec: Codec::Gzip, level } => {
+            Ok(Some(Packing::Gzip { level: level.and_then(|level| level.try_into().ok()) }))
+        }
+        _ => Err("with -D, expected gzip, lz4 or none".into()),
+    }
+}

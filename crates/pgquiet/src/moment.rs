@@ -1,0 +1,132 @@
+//! Instants as people type them. One that could mean two things is refused.
+
+use jiff::civil::{DateTime, Time};
+use jiff::fmt::temporal::Pieces;
+use jiff::tz::{AmbiguousOffset, TimeZone};
+use jiff::{Span, Timestamp, ZonedDateTime};
+
+const EXPECTED: &str = "expected a time such as `2026-03-01 14:03`, `2026-03-01T14:03:05Z`, \
+                        `2026-03-01 14:03+01`, `yesterday 14:03` or `10 minutes ago`";
+
+pub fn parse(text: &str) -> Result<Timestamp, String> {
+    parse_at(text, &Timestamp::now().to_zoned_datetime(TimeZone::system()))
+}
+
+fn parse_at(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
+    let text = text.trim().trim_matches(['"', '\'']).replace('\u{2212}', "-");
+    let mut words: Vec<_> = text.split_whitespace().map(str::to_owned).collect();
+    let phrase = words.join(" ").to_lowercase();
+    if phrase == "now" {
+        return Ok(now.timestamp());
+    } else if phrase.ends_with("ago") {
+        let then = phrase.parse::<Span>().and_then(|span| now.checked_add(span));
+        return then.map(|then| then.timestamp()).map_err(|_| EXPECTED.into());
+    }
+    let is_zone = |word: &mut String| word.starts_with(|first: char| first.is_ascii_alphabetic());
+    let zone = if words.len() > 1 { words.pop_if(is_zone) } else { None };
+    match words.first().map(|word| word.to_lowercase()).as_deref() {
+        Some("today") => words[0] = now.date().to_string(),
+        Some("yesterday") => words[0] = now.date().yesterday().map_err(|_| EXPECTED)?.to_string(),
+        Some(time) if time.find(':').is_some_and(|at| at <= 2) => {
+            words.insert(0, now.date().to_string())
+        }
+        _ => {}
+    }
+    let (date, rest) = words.split_first().ok_or(EXPECTED)?;
+    let time = rest.concat();
+    let separator = if time.is_empty() {
+        ""
+    } else if time.find(':') == Some(1) {
+        "T0"
+    } else {
+        "T"
+    };
+    let written = format!("{date}{separator}{time}");
+    let pieces = Pieces::parse(&written).map_err(|_| EXPECTED)?;
+    let civil = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));
+    let zone = zone.as_deref().or(pieces.time_zone_annotation().map(|_| "[]"));
+    match (pieces.to_numeric_offset(), zone) {
+        (Some(offset), None | Some("[]")) => {
+            offset.to_timestamp(civil).map_err(|_| EXPECTED.into())
+        }
+        (Some(_), Some(_)) => Err("give either an offset or a time zone".into()),
+        (None, None) => in_zone(civil, now.time_zone()),
+        (None, Some(name)) => in_named_zone(civil, name, now.time_zone()),
+    }
+}
+
+/// An abbreviation means different things in different countries, so only the local ones count.
+fn in_named_zone(civil: DateTime, name: &str, local: &TimeZone) -> Result<Timestamp, String> {
+    if ["z", "utc", "gmt"].contains(&name.to_lowercase().as_str()) {
+        return in_zone(civil, &TimeZone::UTC);
+    } else if name.contains('/') {
+        return in_zone(civil, &TimeZone::get(name).map_err(|error| error.to_string())?);
+    }
+    let readings = local.to_ambiguous_timestamp(civil);
+    let is_so_named =
+        |time: &Timestamp| local.to_offset_info(*time).abbreviation().eq_ignore_ascii_case(name);
+    [readings.earlier(), readings.later()].into_iter().flatten().find(is_so_named).ok_or_else(|| {
+        format!("{name:?} is not this machine's time zone at that time; use the 24-hour clock, and an offset such as +01")
+    })
+}
+
+fn in_zone(civil: DateTime, zone: &TimeZone) -> Result<Timestamp, String> {
+    let readings = zone.to_ambiguous_timestamp(civil);
+    match readings.offset() {
+        AmbiguousOffset::Fold { before, after } => {
+            Err(format!("the clocks showed that time twice; add the offset, {before} or {after}"))
+        }
+        AmbiguousOffset::Gap { .. } => Err("the clocks skipped that time; add an offset".into()),
+        AmbiguousOffset::Unambiguous { .. } => readings.unambiguous().map_err(|_| EXPECTED.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn in_berlin(text: &str) -> Result<String, String> {
+        let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
+        let now = "2026-03-02T08:13:00Z".parse::<Timestamp>().unwrap().to_zoned_datetime(zone);
+        parse_at(text, &now).map(|time| time.to_string())
+    }
+
+    #[test]
+    fn every_spelling_of_an_instant_is_the_same() {
+        for text in [
+            "2026-03-01 9:03",
+            " 2026-03-01\u{a0}09:03:00 ",
+            "'2026-03-01 09:03:00.000000+01'",
+            "2026-03-01T09:03",
+            "2026-03-01t08:03z",
+            "2026-03-01 08:03 UTC",
+            "2026-03-01 08:03:00 Z",
+            "2026-03-01 09:03:00 CET",
+            "2026-03-01 13:33 +0530",
+            "2026-03-01 03:03\u{2212}05:00",
+            "Yesterday 9:03",
+            "1 day 10 minutes ago",
+            "24h 10m ago",
+        ] {
+            assert_eq!(in_berlin(text).as_deref(), Ok("2026-03-01T08:03:00Z"), "{text}");
+        }
+        assert_eq!(in_berlin("9:03").unwrap(), "2026-03-02T08:03:00Z");
+        assert_eq!(in_berlin("2026-03-01").unwrap(), "2026-02-28T23:00:00Z");
+    }
+
+    #[test]
+    fn a_time_that_could_mean_two_instants_is_refused() {
+        for (text, cause) in [
+            ("2026-10-25 02:30", "twice"),
+            ("2026-03-29 02:30", "skipped"),
+            ("2026-03-01 14:03 CST", "time zone"),
+            ("2026-03-01 2:03 pm", "24-hour"),
+            ("01/03/2026 14:03", "expected"),
+            ("10 minutes", "expected"),
+            ("", "expected"),
+        ] {
+            assert!(in_berlin(text).unwrap_err().contains(cause), "{text}");
+        }
+        assert_eq!(in_berlin("2026-10-25 02:30 CEST").unwrap(), "2026-10-25T00:30:00Z");
+    }
+}

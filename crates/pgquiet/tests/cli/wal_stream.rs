@@ -1,0 +1,218 @@
+//! `wal stream --repo` loses no acknowledged commit, whatever dies.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+
+use rustix::process::Signal;
+use testkit::{Cluster, Disk, Filesystem, can_mount, wait_until};
+
+use crate::harness::{
+    Committers, Repo, Running, add_table, assert_has_commits, assert_recovery_fails,
+    await_synchronous, copy_tree, mark, marks, start_with_marks, switch_segment,
+    with_small_segments,
+};
+
+fn streamed_cluster(repo: &Repo, major: u32, arguments: &[&str]) -> (Cluster, Running) {
+    let source = start_with_marks(with_small_segments().major(major));
+    let receiver = repo.synchronous_receiver(&source, arguments);
+    repo.backup(&source).succeeds();
+    (source, receiver)
+}
+
+fn stop(receiver: Running) -> serde_json::Value {
+    receiver.signal(Signal::TERM);
+    receiver.exits(0).json()
+}
+
+/// `PGQUIET_TEST_KILLS` and `PGQUIET_TEST_KILLS_SEED` make a campaign of it.
+#[test]
+fn no_kill_of_the_primary_or_the_receiver_loses_an_acknowledged_commit() {
+    let setting = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let mut random = fastrand::Rng::with_seed(setting("PGQUIET_TEST_KILLS_SEED", 1));
+    let repo = Repo::new();
+    let arguments = ["--store-interval=200ms"];
+    let (mut source, receiver) = streamed_cluster(&repo, 18, &arguments);
+    let (mut receiver, mut acknowledged) = (Some(receiver), Vec::new());
+    for round in 1..=setting("PGQUIET_TEST_KILLS", 6) {
+        let committers = Committers::start(&source, round);
+        committers.wait_for(1);
+        std::thread::sleep(Duration::from_millis(random.u64(..400)));
+        let (kills_primary, kills_receiver) =
+            [(true, false), (false, true), (true, true)][round as usize % 3];
+        if kills_receiver {
+            receiver.take().unwrap().kill();
+        }
+        if kills_primary {
+            source.kill();
+        }
+        acknowledged.extend(committers.stop());
+        assert_has_commits(&repo.recovered(&[]), &acknowledged);
+        if kills_primary {
+            source.start();
+        }
+        receiver.get_or_insert_with(|| repo.receiver(&source).args(&arguments).spawn());
+        await_synchronous(&source, "pgquiet");
+        if round % 5 == 0 {
+            repo.backup(&source).succeeds();
+        }
+    }
+    repo.command("verify").succeeds();
+    eprintln!("{} acknowledged commits were all restored", acknowledged.len());
+}
+
+#[test]
+fn a_power_cut_at_the_receiver_loses_no_acknowledged_commit() {
+    if !can_mount() {
+        return;
+    }
+    let mut disk = Disk::new(Filesystem::Ext4, 256);
+    let repo = Repo::at(disk.path().join("repo"));
+    let (source, mut receiver) = streamed_cluster(&repo, 14, &[]);
+    let mut acknowledged = Vec::new();
+    for round in 1..=3 {
+        let committers = Committers::start(&source, round);
+        committers.wait_for([20, 400, 1000][round as usize - 1]);
+        receiver.kill();
+        acknowledged.extend(committers.stop());
+        disk.power_cut();
+        assert_has_commits(&repo.recovered(&[]), &acknowledged);
+        receiver = repo.synchronous_receiver(&source, &[]);
+    }
+}
+
+#[test]
+fn latest_needs_the_ring_or_the_users_word() {
+    let repo = Repo::new();
+    let (ring, aside) = (repo.unused_path(), repo.unused_path());
+    let arguments = ["--json", "--store-interval=1h", "--ring", ring.to_str().unwrap()];
+    let (mut source, receiver) = streamed_cluster(&repo, 16, &arguments);
+    mark(&source, 1);
+    let report = stop(receiver);
+    assert!(report["ring"]["entries"].as_u64() > Some(0), "{report}");
+    assert_eq!(repo.command("list").json()["wal"]["rings"], serde_json::json!([]));
+
+    let receiver = repo.synchronous_receiver(&source, &arguments);
+    mark(&source, 2);
+    receiver.kill();
+    source.kill();
+    let restored_with_ring = repo.restored();
+    fs::rename(&ring, &aside).unwrap();
+    assert_recovery_fails(&restored_with_ring, "ring");
+    repo.refuses(&[], &["ring", ring.to_str().unwrap(), "--accept-loss"]);
+    assert_eq!(marks(&repo.recovered(&["--accept-loss"])), "1");
+    copy_tree(&aside, &ring);
+    assert_eq!(marks(&repo.recovered(&[])), "1 2");
+
+    source.start();
+    Repo::new().receiver(&source).args(&arguments).fails_with(&["not known to be this cluster's"]);
+    fs::remove_file(&ring).unwrap();
+    let listed = repo.command("list").json();
+    repo.wal("forget").arg(listed["wal"]["unreadable_rings"][0]["id"].as_str().unwrap()).succeeds();
+    assert_eq!(marks(&repo.recovered(&[])), "1");
+}
+
+#[test]
+fn a_full_ring_holds_commits_back_and_drops_nothing() {
+    let repo = Repo::new();
+    let (source, mut receiver) = streamed_cluster(&repo, 17, &["--ring-size=1MB", "--json"]);
+    let uploads = repo.path().join("tmp");
+    fs::set_permissions(&uploads, fs::Permissions::from_mode(0o500)).unwrap();
+    let committers = Committers::start(&source, 1);
+    receiver.wait_for_message("the WAL stays in the ring");
+    source.wait_for("SELECT count(*) = 3 FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query_start < now() - interval '0.5 s'");
+    fs::set_permissions(&uploads, fs::Permissions::from_mode(0o700)).unwrap();
+    committers.wait_for(300);
+    let acknowledged = committers.stop();
+    assert!(stop(receiver)["ring"]["times_full"].as_u64() > Some(0));
+    assert_has_commits(&repo.recovered(&[]), &acknowledged);
+}
+
+#[test]
+fn the_receiver_follows_restarts_and_promotions() {
+    let repo = Repo::new();
+    let mut primary = start_with_marks(with_small_segments());
+    let standby = primary.standby();
+    repo.backup(&primary).succeeds();
+    let mut receiver = repo.receiver(&standby).spawn();
+    receiver.wait_for_message("streaming from");
+    mark(&primary, 1);
+    primary.restart();
+    mark(&primary, 2);
+    standby.catch_up_with(&primary);
+    standby.promote();
+    await_synchronous(&standby, "pgquiet");
+    mark(&standby, 3);
+    let mut primary = standby;
+    primary.restart();
+    mark(&primary, 4);
+    primary.kill();
+    receiver.kill();
+    let restored = repo.recovered(&[]);
+    assert_eq!((marks(&restored).as_str(), restored.timeline()), ("1 2 3 4", 3));
+    repo.command("verify").succeeds();
+}
+
+#[test]
+fn streaming_and_archiving_share_a_repository() {
+    let repo = Repo::new();
+    let mut source = repo.archived_cluster();
+    let receiver = repo.synchronous_receiver(&source, &["--json"]);
+    add_table(&source, "items", 4);
+    crate::harness::archive_segment(&source);
+    mark(&source, 1);
+    assert_eq!(source.sql("SELECT failed_count FROM pg_stat_archiver"), "0");
+    source.kill();
+    stop(receiver);
+    assert_eq!(marks(&repo.recovered(&[])), "1");
+    repo.command("verify").succeeds();
+}
+
+#[test]
+fn wal_that_the_server_no_longer_has_is_an_alarm() {
+    let repo = Repo::new();
+    let source = start_with_marks(
+        with_small_segments().setting("max_wal_size", "2MB").setting("min_wal_size", "2MB"),
+    );
+    repo.backup(&source).succeeds();
+    let stream = || repo.wal("stream").connected_to(&source).args(&["--ring-size=1MB", "--json"]);
+    let position = || source.sql("SELECT pg_current_wal_flush_lsn() - 1");
+    mark(&source, 1);
+    stream().option("--endpos", position()).succeeds();
+    assert_eq!(marks(&repo.recovered(&[])), "1");
+
+    for _ in 0..4 {
+        switch_segment(&source);
+        source.sql("CHECKPOINT");
+    }
+    stream().fails_with(&["no longer has", "gap", "--skip-gap"]);
+    stream()
+        .arg("--skip-gap")
+        .option("--endpos", position())
+        .succeeds()
+        .assert_tells(&["take a new backup"]);
+    repo.refuses(&[], &["gap"]);
+}
+
+#[test]
+fn a_server_that_went_another_way_or_wants_remote_apply_is_refused() {
+    let repo = Repo::new();
+    let mut source = start_with_marks(with_small_segments());
+    switch_segment(&source);
+    source.stop();
+    let twin = repo.unused_path();
+    copy_tree(source.data_dir(), &twin);
+    source.start();
+    let receiver = repo.synchronous_receiver(&source, &["--json"]);
+    repo.receiver(&source).fails_with(&["in use"]);
+    mark(&source, 1);
+    stop(receiver);
+
+    let mut twin = Cluster::adopt(twin);
+    twin.start();
+    mark(&twin, 2);
+    repo.receiver(&twin).fails_with(&["differs from what was received"]);
+    source.sql("ALTER SYSTEM SET synchronous_commit = remote_apply; SELECT pg_reload_conf()");
+    wait_until("it has reloaded", || source.sql("SHOW synchronous_commit") == "remote_apply");
+    repo.receiver(&source).fails_with(&["remote_apply"]);
+}

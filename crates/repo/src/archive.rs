@@ -1,0 +1,154 @@
+//! One generation's archived WAL: its files by the server's names, the rings that may hold more,
+//! and how much of it has expired.
+
+mod file;
+
+use std::sync::Arc;
+
+pub use file::{WalFile, WalFrame};
+use pgformat::Lsn;
+use quietio::WriteWindow;
+use serde::{Deserialize, Serialize};
+use store::Listed;
+
+use crate::record::{self, Empty};
+use crate::{Digest, Error, RawPath, Repository, Result};
+
+const SEGMENT_NAME_BYTES: usize = 24;
+/// Segments share a folder with the rest of their 4 GiB of WAL.
+const FOLDER_NAME_BYTES: usize = 16;
+
+/// Where a receiver keeps the WAL that it has acknowledged and not yet stored here.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RingRecord {
+    pub id: String,
+    pub host: String,
+    /// Relative to the repository's folder, if it is in there.
+    pub path: RawPath,
+}
+
+#[derive(Clone, Copy)]
+pub struct Archive<'r> {
+    repository: &'r Repository,
+    generation: u32,
+}
+
+impl Repository {
+    /// Touches nothing yet.
+    pub fn archive(&self, generation: u32) -> Archive<'_> {
+        Archive { repository: self, generation }
+    }
+}
+
+impl Archive<'_> {
+    fn prefix(&self, kind: &str) -> String {
+        format!("{kind}/{:04}", self.generation)
+    }
+
+    fn folder_of(&self, name: &str) -> String {
+        let is_segment = (name.get(..SEGMENT_NAME_BYTES))
+            .is_some_and(|start| start.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let folder = if is_segment { &name[..FOLDER_NAME_BYTES] } else { "timelines" };
+        format!("{}/{folder}", self.prefix("wal"))
+    }
+
+    /// For messages.
+    pub fn object_of(&self, name: &str) -> String {
+        format!("{}/{name}", self.folder_of(name))
+    }
+
+    /// Every file, with the space that it takes.
+    pub fn list(&self) -> Result<Vec<Listed>> {
+        let files = self.repository.store.list(&self.prefix("wal"))?.into_iter();
+        let unfoldered = |Listed { name: path, size }| {
+            let (folder, name) = path.split_once('/')?;
+            self.folder_of(name).ends_with(folder).then(|| Listed { name: name.into(), size })
+        };
+        Ok(files.filter_map(unfoldered).collect())
+    }
+
+    /// The files whose names begin with this segment's.
+    pub fn names_from(&self, segment: &str) -> Result<Vec<String>> {
+        let files = self.repository.store.list(&self.folder_of(segment))?.into_iter();
+        Ok(files.map(|file| file.name).filter(|name| name.starts_with(segment)).collect())
+    }
+
+    pub fn has(&self, name: &str) -> Result<bool> {
+        record::exists(self.repository.store(), &self.object_of(name))
+    }
+
+    /// Nothing only if the store says that there is no such object.
+    pub fn open(&self, name: &str) -> Result<Option<WalFile>> {
+        let location = self.object_of(name);
+        match self.repository.store.open(&location) {
+            Ok(object) => WalFile::open(object, location, name).map(Some),
+            Err(error) if error.is_absent() => Ok(None),
+            Err(error) => Err(Error::reading(location, error)),
+        }
+    }
+
+    /// Stores a file durably. Returns false, and changes nothing, if the name is taken.
+    pub fn put(
+        &self,
+        name: &str,
+        frames: &[WalFrame],
+        origin: Option<Digest>,
+        window: &Arc<WriteWindow>,
+    ) -> Result<bool> {
+        let upload = self.repository.store.create(&self.object_of(name), Arc::clone(window))?;
+        file::write(upload, name, frames, origin)
+    }
+
+    /// For a file that another writer stored, and that may have died before it synced the name.
+    pub fn make_durable(&self, name: &str) -> Result<()> {
+        Ok(self.repository.store.make_durable(&self.folder_of(name))?)
+    }
+
+    pub fn delete(&self, name: &str) -> Result<()> {
+        Ok(self.repository.store.delete(&self.object_of(name))?)
+    }
+
+    /// Lets the folder of `name` go, if it is empty.
+    pub fn tidy_around(&self, name: &str) {
+        self.repository.store.retire_prefix(&self.folder_of(name));
+    }
+
+    pub fn rings(&self) -> Result<Vec<RingRecord>> {
+        let (store, prefix) = (self.repository.store(), self.prefix("receivers"));
+        let read = |listed: Listed| record::get(store, &format!("{prefix}/{}", listed.name));
+        store.list(&prefix)?.into_iter().filter_map(|listed| read(listed).transpose()).collect()
+    }
+
+    pub fn record_ring(&self, ring: &RingRecord) -> Result<()> {
+        record::put(self.repository.store(), &self.ring_object(&ring.id), ring).map(drop)
+    }
+
+    /// Returns whether there was a record, readable or not.
+    pub fn forget_ring(&self, id: &str) -> Result<bool> {
+        let was_there = record::exists(self.repository.store(), &self.ring_object(id))?;
+        self.repository.store.delete(&self.ring_object(id))?;
+        Ok(was_there)
+    }
+
+    fn ring_object(&self, id: &str) -> String {
+        format!("{}/{id}", self.prefix("receivers"))
+    }
+
+    /// Each says that the segments before it were removed on purpose. Lowest first.
+    pub fn expiry_marks(&self) -> Result<Vec<Lsn>> {
+        let marks = self.repository.store.list(&self.prefix("expired"))?.into_iter();
+        Ok(marks.filter_map(|mark| u64::from_str_radix(&mark.name, 16).ok().map(Lsn)).collect())
+    }
+
+    pub fn mark_expired(&self, before: Lsn) -> Result<()> {
+        record::put(self.repository.store(), &self.mark_object(before), &Empty {}).map(drop)
+    }
+
+    pub fn unmark_expired(&self, before: Lsn) -> Result<()> {
+        Ok(self.repository.store.delete(&self.mark_object(before))?)
+    }
+
+    fn mark_object(&self, before: Lsn) -> String {
+        format!("{}/{:016X}", self.prefix("expired"), before.0)
+    }
+}

@@ -1,0 +1,33 @@
+//! Reading the WAL that a backup holds itself.
+
+use std::collections::BTreeMap;
+
+use quietio::BufferPool;
+
+use crate::{Entry, Error, FrameReader, Repository};
+
+impl Repository {
+    /// Hands over the first `length` bytes of the segments among a WAL listing's `entries`.
+    pub fn read_own_wal<E: From<Error>>(
+        &self,
+        entries: &[Entry],
+        segment_size: u32,
+        mut length: u64,
+        mut take: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        // By the name without its timeline: where there are two, the later holds all of the earlier.
+        let segments: BTreeMap<_, _> = (entries.iter())
+            .filter(|entry| entry.size() == u64::from(segment_size))
+            .filter_map(|entry| Some((entry.path.0.last_chunk::<16>()?, entry)))
+            .collect();
+        let mut frames = FrameReader::new(self, &BufferPool::new(1));
+        let extents = segments.into_values().flat_map(Entry::extents);
+        for (frame, slots) in extents.filter_map(|extent| extent.stored()) {
+            let bytes = frames.slots(frame, slots)?;
+            let wanted = &bytes[..length.min(bytes.len() as u64) as usize];
+            length -= wanted.len() as u64;
+            take(wanted)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,33 @@
+//! The WAL between backups: getting it into a repository, out again, and knowing where it leads.
+//! Nothing here reports a position that is not durable, and nothing prints.
+//!
+//! [`push`] and [`stream`] fill the archive, and [`fetch`] serves it to a server. A [`Stock`] is
+//! what there is, in the archive and in receivers' rings; everything that plans reads through it.
+
+mod branch;
+mod error;
+pub mod events;
+pub mod fetch;
+mod home;
+mod publish;
+pub mod push;
+mod ranges;
+pub mod retention;
+mod rings;
+pub mod route;
+mod spool;
+mod stock;
+pub mod stream;
+pub mod verify;
+mod walk;
+
+pub use error::{Error, Result};
+pub use ranges::{Gap, Range, Survey, survey};
+pub use rings::{LostRing, forget_ring};
+use stock::Stock;
+
+/// In local time, and so that it can be given back as a target.
+pub fn show_time(time: jiff::Timestamp) -> String {
+    let local = time.to_zoned_datetime(jiff::tz::TimeZone::system());
+    local.strftime("%Y-%m-%d %H:%M:%S%.f%:z").to_string()
+}

@@ -1,0 +1,170 @@
+//! `archive_command`. When segments queue up, one call stores several in parallel, and the calls
+//! for those then have nothing left to do. It leaves the server's status files alone.
+
+use std::fs::{self, Metadata};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use pgformat::wal::{Segment, SegmentHeader, history_name};
+use quietio::{Crew, Observer, Reader, SourceFile};
+use repo::{ClusterIdentity, Compression, Digest, FRAME_BYTES, Repository, split_damage};
+
+use crate::home::{Home, check_name};
+use crate::publish::Publisher;
+use crate::{Error, Result};
+
+/// About a second's work, for which the server's archiver waits.
+const BYTES_AHEAD: u32 = 512 << 20;
+const LARGEST_FILE_BYTES: u64 = 1 << 30;
+
+pub struct Push<'a> {
+    pub repository: &'a Repository,
+    pub compression: Compression,
+    pub crew: &'a Crew,
+    pub reader: &'a Reader,
+    pub observer: &'a dyn Observer,
+}
+
+struct Input {
+    name: String,
+    file: SourceFile,
+}
+
+impl Push<'_> {
+    /// Success means that the file is durable in the archive.
+    pub fn run(&self, path: &Path) -> Result<()> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        check_name(&name)?;
+        let home = Home::of(path)?;
+        let (generation, cluster) = match &home.cluster {
+            Some(cluster) => (self.repository.admit(cluster)?, cluster.clone()),
+            None => home.generation(self.repository)?,
+        };
+        let publisher = Publisher::new(self.repository.archive(generation), self.compression);
+        let input = self.open(&home, &name, &cluster)?;
+        if let Ok(Some(stored)) = split_damage(publisher.archive.open(&name))?
+            && stored.origin() == Some(origin_of(input.file.metadata()))
+        {
+            return Ok(publisher.archive.make_durable(&name)?);
+        }
+        let mut inputs = vec![input];
+        if let Some((segment, "")) = Segment::parse(&name, cluster.wal_segment_size) {
+            push_history_of(segment, &home, &publisher)?;
+            let later = std::iter::successors(Some(segment.next()), |it| Some(it.next()));
+            let queued = (later.take((BYTES_AHEAD / segment.size).max(1) as usize))
+                .map(|segment| segment.to_string())
+                .take_while(|name| home.has(&format!("archive_status/{name}.ready")))
+                .take_while(|name| publisher.archive.has(name).is_ok_and(|has| !has))
+                .map_while(|name| self.open(&home, &name, &cluster).ok());
+            inputs.extend(queued);
+        }
+        let mut stored = 0;
+        match self.store(inputs, &home, &publisher, &mut stored) {
+            // The server will ask for that segment itself.
+            Err(error) if stored > 0 => {
+                self.observer
+                    .warn(&format!("{name} is archived, but working ahead failed: {error}"));
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn open(&self, home: &Home<'_>, name: &str, cluster: &ClusterIdentity) -> Result<Input> {
+        let path = home.wal_folder.join(name);
+        let file = self.reader.open(&path).map_err(Error::file("open", &path))?;
+        let refused = |problem: &str| {
+            Error::refused(
+                format!("{path:?} was not archived: {problem}"),
+                "check --repo, and that this file is as the server wrote it",
+            )
+        };
+        let length = file.metadata().len();
+        if !file.metadata().is_file() || !(1..=LARGEST_FILE_BYTES).contains(&length) {
+            return Err(refused("it is empty, over 1 GiB, or not a file"));
+        }
+        if let Some((segment, "" | ".partial")) = Segment::parse(name, cluster.wal_segment_size) {
+            let mut start = [0; SegmentHeader::BYTES];
+            file.read_at(&mut start, 0).map_err(Error::file("read", &path))?;
+            check_segment(segment, &start, length, cluster).map_err(|problem| refused(&problem))?;
+        }
+        Ok(Input { name: name.into(), file })
+    }
+
+    /// In order, so that a reader never sees a hole.
+    fn store(
+        &self,
+        inputs: Vec<Input>,
+        home: &Home<'_>,
+        publisher: &Publisher<'_>,
+        stored: &mut usize,
+    ) -> Result<()> {
+        let tasks = inputs.into_iter().map(Arc::new).flat_map(|input| {
+            let offsets = (0..input.file.metadata().len()).step_by(FRAME_BYTES);
+            offsets.map(move |offset| Ok(((Arc::clone(&input), offset), FRAME_BYTES as u64)))
+        });
+        let mut frames = Vec::new();
+        self.crew.run(
+            tasks,
+            |pool| (pool.take(), publisher.encoder()),
+            |(buffer, encoder), (input, offset)| {
+                let left = (input.file.metadata().len() - offset) as usize;
+                let bytes = &mut buffer[..left.min(FRAME_BYTES)];
+                let read = input.file.read_at(bytes, offset).and_then(|length| {
+                    (length == bytes.len()).then_some(()).ok_or(ErrorKind::UnexpectedEof.into())
+                });
+                read.map_err(Error::file("read", &home.wal_folder.join(&input.name)))?;
+                Ok((encoder.encode_wal(bytes), (left <= FRAME_BYTES).then_some(input)))
+            },
+            |(frame, finished)| {
+                frames.push(frame);
+                if let Some(input) = finished {
+                    let origin = (*stored > 0).then(|| origin_of(input.file.metadata()));
+                    publisher.publish(&input.name, &std::mem::take(&mut frames), origin)?;
+                    *stored += 1;
+                }
+                Ok(())
+            },
+        )
+    }
+}
+
+fn check_segment(
+    segment: Segment,
+    start: &[u8],
+    length: u64,
+    cluster: &ClusterIdentity,
+) -> std::result::Result<(), String> {
+    let header = SegmentHeader::parse(start).map_err(|error| error.to_string())?;
+    let (major, system) = (header.major, header.system_identifier.to_string());
+    if (major, &system) != (cluster.major, &cluster.system_identifier) {
+        Err(format!("it is from PostgreSQL {major} with system identifier {system}, not {cluster}"))
+    } else if length != u64::from(segment.size) || header.segment_size != segment.size {
+        Err(format!("it has {length} bytes, where a segment has {}", segment.size))
+    } else if header.start != segment.start || header.timeline > segment.timeline {
+        Err(format!(
+            "it holds {} of timeline {}, not what it is named",
+            header.start, header.timeline
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// The server archives a history file only if it was archiving at the promotion.
+fn push_history_of(segment: Segment, home: &Home<'_>, publisher: &Publisher<'_>) -> Result<()> {
+    let name = history_name(segment.timeline);
+    if !home.has(&name) {
+        return Ok(());
+    }
+    let path = home.wal_folder.join(&name);
+    publisher.publish_bytes(&name, &fs::read(&path).map_err(Error::file("read", &path))?)
+}
+
+/// A segment does not change while it waits to be archived, so this stands for its contents.
+fn origin_of(file: &Metadata) -> Digest {
+    let identity = (file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+    Digest::of(format!("{identity:?}").as_bytes())
+}

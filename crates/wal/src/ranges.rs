@@ -1,0 +1,157 @@
+//! What can be recovered, as the archive's names and the ends of its runs tell.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use jiff::Timestamp;
+use pgformat::wal::Segment;
+use pgformat::{Lsn, Timeline};
+use repo::{BackupId, Catalog, Damage, Repository, RingRecord, Root};
+use serde::Serialize;
+
+use crate::branch::{Branch, Branches};
+use crate::{LostRing, Result, Stock, show_time};
+
+/// Any point from a backup's end up to `end_lsn` can be recovered to.
+#[derive(Debug, Clone, Serialize)]
+pub struct Range {
+    pub generation: u32,
+    pub timeline: Timeline,
+    pub first_backup: BackupId,
+    pub start_time: Timestamp,
+    pub start_lsn: Lsn,
+    /// That of the last commit, or of the last backup if that is later.
+    pub end_time: Timestamp,
+    pub end_lsn: Lsn,
+}
+
+impl fmt::Display for Range {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (from, to) = (show_time(self.start_time), show_time(self.end_time));
+        let Range { timeline, start_lsn, end_lsn, .. } = self;
+        write!(out, "timeline {timeline}: {from} to {to} ({start_lsn} to {end_lsn})")
+    }
+}
+
+/// WAL that is missing after a backup, while later WAL is there.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Gap {
+    pub generation: u32,
+    pub timeline: Timeline,
+    /// The first that is missing or unfinished.
+    pub segment: String,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Survey {
+    pub ranges: Vec<Range>,
+    pub gaps: BTreeSet<Gap>,
+    /// Where the newest backup's WAL ends, if the archive begins only after that.
+    pub stranded: BTreeSet<Gap>,
+    pub rings: Vec<RingRecord>,
+    pub unreadable_rings: Vec<LostRing>,
+    #[serde(skip)]
+    pub damage: Vec<Damage>,
+}
+
+/// Leaves out the generations that have no archive.
+pub fn survey(repository: &Repository, catalog: &Catalog) -> Result<Survey> {
+    let mut survey = Survey::default();
+    for stock in stocks(repository, catalog)? {
+        let stock = stock?;
+        survey.rings.extend(stock.archive.rings()?);
+        if !stock.is_empty() {
+            survey.add(&stock, &Branches::of(&stock, catalog)?)?;
+        }
+    }
+    Ok(survey)
+}
+
+/// One for each generation. Its newest backup knows the segment size best.
+pub(crate) fn stocks<'r>(
+    repository: &'r Repository,
+    catalog: &Catalog,
+) -> Result<impl Iterator<Item = Result<Stock<'r>>> + use<'r>> {
+    let mut clusters = repository.clusters()?;
+    let roots = catalog.backups.iter().filter_map(|listed| listed.root.as_ref());
+    clusters.extend(roots.map(|root| (root.generation, root.cluster.clone())));
+    Ok(clusters
+        .into_iter()
+        .map(|(generation, cluster)| Stock::open(repository, generation, &cluster)))
+}
+
+impl Survey {
+    pub(crate) fn add(&mut self, stock: &Stock<'_>, branches: &Branches<'_>) -> Result<()> {
+        self.unreadable_rings.extend(stock.lost_rings.iter().cloned());
+        self.damage.extend(branches.unreadable.values().cloned());
+        for branch in branches.all.iter().rev() {
+            let mut backups = branch.backups.clone();
+            backups.sort_by_key(|root| root.wal_ends().1.end);
+            let mut rest = &backups[..];
+            while let Some(first) = rest.first() {
+                let reached = self.add_range(stock, branch, first, rest)?;
+                rest = &rest[rest.partition_point(|root| root.wal_ends().1.end <= reached)..];
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns its end.
+    fn add_range(
+        &mut self,
+        stock: &Stock<'_>,
+        branch: &Branch<'_>,
+        first: &Root,
+        backups: &[&Root],
+    ) -> Result<Lsn> {
+        let (history, start_lsn) = (&branch.history, first.wal_ends().1.end);
+        let (mut end_lsn, mut last_commit) = (start_lsn, None);
+        if branch.is_archived {
+            let mut last = stock.segment_at(history, start_lsn);
+            while is_complete(stock, last)? {
+                last = stock.segment_at(history, last.end());
+            }
+            (end_lsn, last_commit) = branch.tail(stock, last.start, start_lsn)?;
+            end_lsn = end_lsn.max(start_lsn);
+            if stock.goes_on_after(history, last) {
+                let (generation, segment) = (stock.generation, last.to_string());
+                let gap = Gap { generation, timeline: last.timeline, segment };
+                if stock.had_begun(history, last.start.max(start_lsn)) {
+                    self.gaps.insert(gap);
+                } else if stock.expired_before.is_none()
+                    && backups.iter().all(|root| root.wal_ends().1.end <= end_lsn)
+                {
+                    self.stranded.insert(gap);
+                }
+            }
+        }
+        // One that ends before the timeline begins is among an ancestor's.
+        if end_lsn > history.own_span().start {
+            let within = backups.iter().filter(|root| root.wal_ends().1.end <= end_lsn);
+            self.ranges.push(Range {
+                generation: stock.generation,
+                timeline: branch.timeline(),
+                first_backup: first.id,
+                start_time: first.stopped_at,
+                start_lsn,
+                end_time: within
+                    .map(|root| root.stopped_at)
+                    .chain(last_commit)
+                    .max()
+                    .unwrap_or(first.stopped_at),
+                end_lsn,
+            });
+        }
+        Ok(end_lsn)
+    }
+}
+
+fn is_complete(stock: &Stock<'_>, segment: Segment) -> Result<bool> {
+    if stock.segments.get(&segment) == Some(&true) || !stock.runs.0.contains_key(&segment) {
+        return Ok(stock.segments.get(&segment) == Some(&true));
+    }
+    match stock.read(segment) {
+        Err(error) if error.is_damage() => Ok(false),
+        content => Ok(content?.is_some_and(|content| content.length() == segment.size as usize)),
+    }
+}

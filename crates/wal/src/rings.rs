@@ -1,0 +1,106 @@
+//! The WAL in receivers' rings, which may be the only copy of the last commits.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use pgformat::wal::Segment;
+use pgformat::{Lsn, Timeline};
+use repo::{Archive, Repository, RingRecord};
+use ring::{Entry, Tag};
+use serde::Serialize;
+
+use crate::{Error, Result};
+
+/// A ring that the repository knows of, and that cannot be read from here.
+#[derive(Debug, Clone, Serialize)]
+pub struct LostRing {
+    #[serde(flatten)]
+    pub record: RingRecord,
+    pub cause: String,
+}
+
+impl fmt::Display for LostRing {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (RingRecord { id, host, path }, cause) = (&self.record, &self.cause);
+        write!(out, "the ring {id}, at {path:?} on the host {host:?}, cannot be read ({cause})")
+    }
+}
+
+/// For each segment, runs of its bytes with their offsets. No entry spans two segments.
+#[derive(Default)]
+pub(crate) struct Runs(pub BTreeMap<Segment, Vec<(usize, Vec<u8>)>>);
+
+pub(crate) fn tag_of(segment: Segment, offset: usize) -> Tag {
+    [segment.timeline.0.into(), segment.start.0 + offset as u64]
+}
+
+impl Runs {
+    /// Reads every ring that the archive records.
+    pub fn of_archive(
+        repository: &Repository,
+        archive: Archive<'_>,
+        segment_size: u32,
+    ) -> Result<(Runs, Vec<LostRing>)> {
+        let (mut runs, mut lost) = (Runs::default(), Vec::new());
+        for record in archive.rings()? {
+            let cause = match ring::read(&repository.folder().join(record.path.as_path())) {
+                Ok(contents) if contents.id.to_string() == record.id => {
+                    let entries = if contents.is_in_use {
+                        unbroken(contents.entries)
+                    } else {
+                        contents.entries
+                    };
+                    runs.add(entries, segment_size);
+                    continue;
+                }
+                Ok(_) => "another ring has taken its place".into(),
+                Err(error) => error.to_string().lines().next().unwrap_or_default().into(),
+            };
+            lost.push(LostRing { record, cause });
+        }
+        Ok((runs, lost))
+    }
+
+    pub fn add(&mut self, entries: Vec<Entry>, segment_size: u32) {
+        for Entry { tag: [timeline, position], bytes, .. } in entries {
+            let segment = Segment::holding(Timeline(timeline as u32), Lsn(position), segment_size);
+            let (offset, runs) =
+                ((position - segment.start.0) as usize, self.0.entry(segment).or_default());
+            match runs.last_mut() {
+                Some((start, run)) if *start + run.len() == offset => run.extend(bytes),
+                _ => runs.push((offset, bytes)),
+            }
+        }
+        self.0.values_mut().for_each(|runs| runs.sort_by_key(|run| run.0));
+    }
+
+    /// Extends the start of a segment. Returns whether there is more, beyond a hole.
+    pub fn extend(&self, segment: Segment, bytes: &mut Vec<u8>) -> bool {
+        for (offset, run) in self.0.get(&segment).into_iter().flatten() {
+            let Some(known) = bytes.len().checked_sub(*offset) else { return true };
+            bytes.extend(run.get(known..).unwrap_or_default());
+            bytes.truncate(segment.size as usize);
+        }
+        false
+    }
+}
+
+/// A reader can pass a place just before a running receiver writes there.
+fn unbroken(mut entries: Vec<Entry>) -> Vec<Entry> {
+    let skips = |pair: &[Entry]| pair[1].tag[1] > pair[0].tag[1] + pair[0].bytes.len() as u64;
+    entries.truncate(entries.windows(2).position(skips).map_or(usize::MAX, |last| last + 1));
+    entries
+}
+
+/// Gives up whatever only that ring holds.
+pub fn forget_ring(repository: &Repository, id: ring::RingId) -> Result<()> {
+    for generation in repository.clusters()?.into_keys() {
+        if repository.archive(generation).forget_ring(&id.to_string())? {
+            return Ok(());
+        }
+    }
+    Err(Error::refused(
+        format!("the repository records no ring {id}"),
+        "`pgquiet list` shows its rings",
+    ))
+}

@@ -1,0 +1,332 @@
+//! Chooses the backup and the timeline for a recovery target, and proves that the WAL gets there.
+//!
+//! Every kind of target becomes the position of the last record to replay, so the server stops
+//! exactly where the proof did.
+
+mod seek;
+
+use std::fmt;
+
+use jiff::Timestamp;
+use pgformat::{Lsn, Timeline};
+use quietio::{Crew, Observer};
+use repo::{BackupId, Catalog, Repository, Root, Tablespace};
+
+use crate::branch::{Branch, Branches};
+use crate::walk::{Ending, Walk};
+use crate::{Error, Result, Stock, Survey, show_time};
+use seek::{Attempt, Mark, Outcome};
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Target {
+    Latest,
+    Immediate,
+    Time(Timestamp),
+    Lsn(Lsn),
+    Xid(u32),
+    Name(String),
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Target::Latest => out.write_str("the end of the WAL"),
+            Target::Immediate => out.write_str("the backup's end"),
+            Target::Time(time) => out.write_str(&show_time(*time)),
+            Target::Lsn(lsn) => write!(out, "position {lsn}"),
+            Target::Xid(xid) => write!(out, "transaction {xid}"),
+            Target::Name(name) => write!(out, "the restore point {name:?}"),
+        }
+    }
+}
+
+pub struct Wish {
+    pub target: Target,
+    /// Stop just before the target, not just after it.
+    pub exclusive: bool,
+    pub timeline: Option<Timeline>,
+    pub backup: Option<BackupId>,
+    /// Go without the rings that cannot be read.
+    pub accept_loss: bool,
+    /// It can get what the archive lacks from a primary.
+    pub standby: bool,
+    /// Name the last record even for `Latest`, since the server is to act there.
+    pub must_stop: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Route {
+    pub backup: BackupId,
+    /// Nothing if there is no archive, and the backup is replayed to its end.
+    pub replay: Option<Replay>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Replay {
+    pub timeline: Timeline,
+    /// Whether the server would choose that timeline itself.
+    pub is_highest_timeline: bool,
+    /// Whether the archive has the same history as the backup.
+    pub may_fetch: bool,
+    /// From the backup's end to the end of the last record.
+    pub proven: std::ops::Range<Lsn>,
+    /// The start of the last record, unless the server is to go on while there is WAL.
+    pub stop: Option<Lsn>,
+    pub last_commit: Option<Timestamp>,
+    /// The highest that restarts on the way gave each of [`pgformat::control::LIMITS`].
+    pub limits: [u32; 5],
+    pub created_tablespaces: Vec<Tablespace>,
+}
+
+struct Search<'a> {
+    wish: &'a Wish,
+    walk: Walk<'a>,
+    branches: &'a Branches<'a>,
+}
+
+pub fn find(
+    repository: &Repository,
+    catalog: &Catalog,
+    wish: &Wish,
+    crew: &Crew,
+    observer: &dyn Observer,
+) -> Result<Route> {
+    let root = generation_guide(catalog, wish)?;
+    let stock = Stock::open(repository, root.generation, &root.cluster)?;
+    let is_plain = matches!(wish.target, Target::Latest | Target::Immediate)
+        && wish.timeline.is_none()
+        && !wish.must_stop;
+    if is_plain && stock.is_empty() && stock.archive.rings()?.is_empty() {
+        return Ok(Route { backup: root.id, replay: None });
+    }
+    observer.phase("checking the WAL", None);
+    let branches = Branches::of(&stock, catalog)?;
+    let walk = Walk { stock: &stock, crew, observer, with_payloads: false };
+    Search { wish, walk, branches: &branches }.run()
+}
+
+/// The backup whose generation is meant, and which is taken if that has no archive.
+fn generation_guide<'a>(catalog: &'a Catalog, wish: &Wish) -> Result<&'a Root> {
+    let mut roots = catalog.backups.iter().filter_map(|listed| listed.root.as_ref());
+    let earlier = match wish.target {
+        _ if wish.backup.is_some() => None,
+        Target::Latest | Target::Immediate => None,
+        Target::Time(time) => roots.rfind(|root| root.stopped_at <= time),
+        _ => roots.next_back(),
+    };
+    earlier.map_or_else(|| Ok(catalog.choose(wish.backup)?.root()?), Ok)
+}
+
+impl Search<'_> {
+    fn run(&self) -> Result<Route> {
+        let wish = self.wish;
+        let mut branches = self.branches.by_preference(self.walk.stock)?;
+        branches.retain(|branch| {
+            wish.timeline.is_none_or(|timeline| timeline == branch.timeline())
+                && wish.backup.is_none_or(|id| branch.backups.iter().any(|root| root.id == id))
+        });
+        let Some((&preferred, others)) = branches.split_first() else {
+            let backup = wish
+                .backup
+                .map_or("no backup lies".into(), |id| format!("backup {id} does not lie"));
+            let timeline =
+                wish.timeline.map_or("any timeline".into(), |it| format!("timeline {it}"));
+            return Err(self.refusal(format!("{backup} on the way to {timeline}"), None)?);
+        };
+        // Its WAL may be the way that the cluster really went.
+        let mut hidden = self.branches.unreadable.range(preferred.timeline()..);
+        if let Some((_, damage)) =
+            hidden.next().filter(|_| wish.timeline.is_none() && wish.target != Target::Immediate)
+        {
+            return Err(repo::Error::Damaged(damage.clone()).into());
+        }
+        let first = seek::along(&self.walk, preferred, wish)?;
+        match wish.target {
+            Target::Latest => self.latest(preferred, first),
+            Target::Time(_) => self.live_at_the_time(preferred, first, others),
+            _ => self.first_to_reach(preferred, first, others),
+        }
+    }
+
+    fn latest(&self, branch: &Branch<'_>, attempt: Attempt<'_>) -> Result<Route> {
+        let (wish, stock, observer) = (self.wish, self.walk.stock, self.walk.observer);
+        let Outcome::Ended(ending, last) = attempt.outcome else {
+            return Err(self.miss(&attempt)?);
+        };
+        match ending {
+            Ending::Gap(segment) if wish.standby => observer.warn(&format!(
+                "the archive lacks {segment}, so the standby must get that from its primary"
+            )),
+            Ending::Gap(_) => return Err(self.miss(&attempt)?),
+            Ending::Unconnected => observer.warn(
+                "the archive does not continue this backup, so it recovers only to its own end, and later commits are left out",
+            ),
+            _ => {}
+        }
+        for ring in stock
+            .lost_rings
+            .iter()
+            .filter(|_| ending != Ending::Unconnected || wish.backup.is_none())
+        {
+            let problem = format!("the last commits may be only in a receiver's ring, and {ring}");
+            if !wish.accept_loss && !wish.standby {
+                let hint = "restore on that host as a user who can read it, or copy the file to that path here, or \
+                            give --accept-loss to go without those commits";
+                return Err(Error::refused(problem, hint));
+            }
+            observer.warn(&problem);
+        }
+        let reached =
+            last.last_commit.into_iter().chain(attempt.root.map(|root| root.stopped_at)).max();
+        for other in self.branches.all.iter().filter(|it| it.timeline() != branch.timeline()) {
+            if let Some(time) = other.last_commit(stock)?.filter(|&time| Some(time) > reached) {
+                observer.warn(&format!(
+                    "timeline {} has commits up to {}, which this recovery along timeline {} leaves out",
+                    other.timeline(), show_time(time), branch.timeline()
+                ));
+            }
+        }
+        // With no file of its timeline, the server would follow the parent past the fork.
+        let may_go_on = ending == Ending::Tip && last.timeline == branch.timeline();
+        let must_stop = wish.must_stop || !(may_go_on || wish.standby);
+        Ok(self.route(branch, &attempt, last, must_stop))
+    }
+
+    /// After a recovery to an earlier time, the hours in between are only on the older timeline.
+    fn live_at_the_time(
+        &self,
+        preferred: &Branch<'_>,
+        first: Attempt<'_>,
+        others: &[&Branch<'_>],
+    ) -> Result<Route> {
+        let mut best =
+            first.reached().map(|mark| (mark, self.route(preferred, &first, mark, true)));
+        let mut is_settled = first.is_settled;
+        for branch in others {
+            if is_settled {
+                break;
+            }
+            let attempt = seek::along(&self.walk, branch, self.wish)?;
+            let mark = match attempt.outcome {
+                // A later timeline has shown that the time is not in the future.
+                Outcome::Ended(Ending::Tip, last) if best.is_some() => Some(last),
+                _ => attempt.reached(),
+            };
+            let moment = |mark: &Mark| mark.last_commit;
+            if let Some(mark) =
+                mark.filter(|mark| best.as_ref().is_none_or(|best| moment(mark) > moment(&best.0)))
+            {
+                best = Some((mark, self.route(branch, &attempt, mark, true)));
+                is_settled = attempt.is_settled;
+            }
+        }
+        let Some((mark, route)) = best else { return Err(self.miss(&first)?) };
+        self.note_detour(preferred, mark);
+        Ok(route)
+    }
+
+    fn first_to_reach(
+        &self,
+        preferred: &Branch<'_>,
+        first: Attempt<'_>,
+        others: &[&Branch<'_>],
+    ) -> Result<Route> {
+        if let Some(mark) = first.reached() {
+            return Ok(self.route(preferred, &first, mark, true));
+        }
+        // Every timeline has its own record at a position, and its own transaction of a number.
+        let is_hidden = matches!(first.outcome, Outcome::Ended(Ending::Gap(_), _));
+        for branch in others {
+            let attempt = seek::along(&self.walk, branch, self.wish)?;
+            let is_meant =
+                |mark: &Mark| !is_hidden || preferred.history.includes(mark.timeline, mark.end);
+            if let Some(mark) = attempt.reached().filter(is_meant) {
+                self.note_detour(preferred, mark);
+                return Ok(self.route(branch, &attempt, mark, true));
+            }
+        }
+        Err(self.miss(&first)?)
+    }
+
+    fn note_detour(&self, preferred: &Branch<'_>, mark: Mark) {
+        if !preferred.history.includes(mark.timeline, mark.end) {
+            self.walk.observer.note(&format!(
+                "the target is on timeline {}, which the cluster has since left for timeline {}; --target-timeline chooses",
+                mark.timeline, preferred.timeline()
+            ));
+        }
+    }
+
+    fn route(
+        &self,
+        branch: &Branch<'_>,
+        attempt: &Attempt<'_>,
+        last: Mark,
+        must_stop: bool,
+    ) -> Route {
+        let root = attempt.root.expect("only a walk from a backup leaves a mark");
+        // With that of the last file, the server asks for no file that the proof did without.
+        let timeline = if must_stop { last.timeline } else { branch.timeline() };
+        let replay = Replay {
+            timeline,
+            is_highest_timeline: self.branches.all.iter().all(|other| other.timeline() <= timeline),
+            may_fetch: branch.is_archived || must_stop,
+            proven: root.wal_ends().1.end..last.end,
+            stop: must_stop.then_some(last.lsn),
+            last_commit: last.last_commit,
+            limits: attempt.limits,
+            created_tablespaces: (attempt.tablespaces.iter())
+                .filter(|(lsn, _)| *lsn <= last.lsn)
+                .map(|(_, created)| created.clone())
+                .collect(),
+        };
+        Route { backup: root.id, replay: Some(replay) }
+    }
+
+    fn miss(&self, attempt: &Attempt<'_>) -> Result<Error> {
+        let target = &self.wish.target;
+        let Outcome::Ended(ending, last) = attempt.outcome else {
+            let backup =
+                self.wish.backup.map_or("the oldest backup".into(), |id| format!("backup {id}"));
+            return self.refusal(format!("{target} is before the end of {backup}"), None);
+        };
+        let last_commit =
+            last.last_commit.map_or("nothing was committed after the backup".into(), |time| {
+                format!("the last commit is at {}", show_time(time))
+            });
+        let (problem, advice) = match (ending, target) {
+            (Ending::Gap(segment), _) => (
+                format!("{target} cannot be reached: the archive has a gap in {segment}, and before it {last_commit}"),
+                format!("--target-lsn {} recovers everything before the gap", last.lsn),
+            ),
+            (_, Target::Xid(_) | Target::Name(_)) => (
+                format!("{target} is not in the WAL that follows the backups"),
+                "`pgquiet wal events` lists restore points; a subtransaction or one that wrote nothing is no target".into(),
+            ),
+            (Ending::Unconnected, _) => (
+                format!("{target} cannot be reached: the archive does not continue the backup before it"),
+                "--backup ID restores a backup to its own end".into(),
+            ),
+            _ => (
+                format!("{target} is after the stored WAL, which ends at {}; {last_commit}", last.end),
+                "`--target latest` recovers all of it. If the server is running, SELECT pg_switch_wal() has it archive its \
+                 newest commits".into(),
+            ),
+        };
+        self.refusal(problem, Some(advice))
+    }
+
+    /// Names what can be reached.
+    fn refusal(&self, problem: String, advice: Option<String>) -> Result<Error> {
+        let mut survey = Survey::default();
+        survey.add(self.walk.stock, self.branches)?;
+        let lines = (advice
+            .map(|advice| format!("{advice}. These can be recovered to:"))
+            .into_iter())
+        .chain(["these can be recovered to:".into()])
+        .take(1)
+        .chain(survey.ranges.iter().map(|range| format!("  {range}")))
+        .chain(survey.unreadable_rings.iter().map(|ring| format!("There may be more, but {ring}")));
+        Ok(Error::refused(problem, lines.collect::<Vec<_>>().join("\n")))
+    }
+}

@@ -1,0 +1,225 @@
+//! All the WAL that one generation has, whether whole, unfinished, or still in a ring.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use pgformat::control::ControlFile;
+use pgformat::wal::{History, Segment, SegmentHeader, WalReader, parse_history_name};
+use pgformat::{Lsn, Timeline};
+use repo::{Archive, ClusterIdentity, Decoder, FRAME_BYTES, Repository, WalFile};
+
+use crate::rings::{LostRing, Runs};
+use crate::{Error, Result};
+
+/// What a server calls the end of the timeline that it leaves. It has the full size.
+const ABANDONED: &str = ".partial";
+/// What a receiver calls the start of a segment, followed by its length.
+pub(crate) const UNFINISHED: &str = ".part-";
+
+pub(crate) struct Stock<'r> {
+    pub repository: &'r Repository,
+    pub archive: Archive<'r>,
+    pub generation: u32,
+    pub cluster: ClusterIdentity,
+    /// Those with any bytes, and whether they are stored whole.
+    pub segments: BTreeMap<Segment, bool>,
+    pub histories: BTreeSet<Timeline>,
+    pub expired_before: Option<Lsn>,
+    pub lost_rings: Vec<LostRing>,
+    pub runs: Runs,
+}
+
+/// A segment, or its start.
+pub(crate) enum Content {
+    Stored(WalFile),
+    Gathered { bytes: Vec<u8>, has_hole: bool },
+}
+
+impl Content {
+    pub fn length(&self) -> usize {
+        match self {
+            Content::Stored(file) => file.length(),
+            Content::Gathered { bytes, .. } => bytes.len(),
+        }
+    }
+
+    pub fn has_hole(&self) -> bool {
+        matches!(self, Content::Gathered { has_hole: true, .. })
+    }
+
+    /// Reads [`FRAME_BYTES`] from `offset`, which is a multiple of that, and says how many there were.
+    pub fn read(&self, offset: usize, decoder: &mut Decoder, output: &mut [u8]) -> Result<usize> {
+        match self {
+            Content::Stored(file) => {
+                Ok(file.read_frame(offset / FRAME_BYTES, decoder, output)?.len())
+            }
+            Content::Gathered { bytes, .. } => {
+                let frame = &bytes[offset..bytes.len().min(offset + FRAME_BYTES)];
+                output[..frame.len()].copy_from_slice(frame);
+                Ok(frame.len())
+            }
+        }
+    }
+
+    pub fn into_bytes(self) -> Result<Vec<u8>> {
+        match self {
+            Content::Stored(file) => Ok(file.read_all()?),
+            Content::Gathered { bytes, .. } => Ok(bytes),
+        }
+    }
+}
+
+impl<'r> Stock<'r> {
+    /// The rings are read first: what leaves one meanwhile is then found in the archive.
+    pub fn open(
+        repository: &'r Repository,
+        generation: u32,
+        cluster: &ClusterIdentity,
+    ) -> Result<Self> {
+        let archive = repository.archive(generation);
+        let (runs, lost_rings) = Runs::of_archive(repository, archive, cluster.wal_segment_size)?;
+        Ok(Stock { lost_rings, ..Stock::with_runs(repository, generation, cluster, runs)? })
+    }
+
+    pub fn with_runs(
+        repository: &'r Repository,
+        generation: u32,
+        cluster: &ClusterIdentity,
+        runs: Runs,
+    ) -> Result<Self> {
+        let archive = repository.archive(generation);
+        let mut segments: BTreeMap<_, _> = runs.0.keys().map(|&segment| (segment, false)).collect();
+        let mut histories = BTreeSet::new();
+        for file in archive.list()? {
+            match Segment::parse(&file.name, cluster.wal_segment_size) {
+                Some((segment, "")) => drop(segments.insert(segment, true)),
+                Some((segment, rest)) if is_part(rest) => _ = segments.entry(segment).or_default(),
+                _ => histories.extend(parse_history_name(&file.name)),
+            }
+        }
+        let expired_before = archive.expiry_marks()?.pop();
+        // What an interrupted expiry left has holes.
+        segments.retain(|segment, _| expired_before.is_none_or(|mark| segment.start >= mark));
+        let (cluster, lost_rings) = (cluster.clone(), Vec::new());
+        Ok(Stock {
+            repository,
+            archive,
+            generation,
+            cluster,
+            segments,
+            histories,
+            expired_before,
+            lost_rings,
+            runs,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.segments.is_empty() && self.histories.is_empty() && self.lost_rings.is_empty()
+    }
+
+    pub fn segment_at(&self, history: &History, position: Lsn) -> Segment {
+        history.segment_at(position, self.cluster.wal_segment_size)
+    }
+
+    /// The segments that hold any of the way to a timeline.
+    pub fn along(&self, history: &History) -> impl Iterator<Item = Segment> {
+        let is_on_way =
+            |segment: &Segment| history.includes(segment.timeline, Lsn(segment.start.0 + 1));
+        self.segments.keys().copied().filter(is_on_way)
+    }
+
+    /// Whether the way is known to go on after `segment`.
+    pub fn goes_on_after(&self, history: &History, segment: Segment) -> bool {
+        (history.own_span().start >= segment.end() && self.histories.contains(&history.timeline()))
+            || self.along(history).any(|other| other.start > segment.start)
+    }
+
+    /// Whether the archive was meant to have the WAL from `position`: it had begun by then, and
+    /// that part has not expired.
+    pub fn had_begun(&self, history: &History, position: Lsn) -> bool {
+        match self.expired_before {
+            Some(mark) => mark <= position,
+            None => self.along(history).any(|segment| segment.start <= position),
+        }
+    }
+
+    /// As much of a segment as there is.
+    pub fn read(&self, segment: Segment) -> Result<Option<Content>> {
+        let name = segment.to_string();
+        let mut bytes = loop {
+            // Listed first, since a receiver stores the whole and then deletes the parts.
+            let is_whole = self.segments.get(&segment) == Some(&true);
+            let parts = if is_whole { Vec::new() } else { self.archive.names_from(&name)? };
+            if let Some(file) = self.archive.open(&name)? {
+                return self.whole(segment, file).map(Some);
+            }
+            if let Some(bytes) = self.longest_part(segment, &parts)? {
+                break bytes;
+            }
+        };
+        let has_hole = self.runs.extend(segment, &mut bytes);
+        Ok((has_hole || !bytes.is_empty()).then_some(Content::Gathered { bytes, has_hole }))
+    }
+
+    fn whole(&self, segment: Segment, file: WalFile) -> Result<Content> {
+        if file.length() != segment.size as usize {
+            return Err(self.damaged(segment, format!("has {} bytes", file.length())));
+        }
+        Ok(Content::Stored(file))
+    }
+
+    /// Nothing if one of them has been replaced meanwhile.
+    fn longest_part(&self, segment: Segment, names: &[String]) -> Result<Option<Vec<u8>>> {
+        let mut longest = Vec::new();
+        for name in names {
+            let Some((_, rest)) = Segment::parse(name, segment.size).filter(|it| is_part(it.1))
+            else {
+                continue;
+            };
+            let Some(file) = self.archive.open(name)? else { return Ok(None) };
+            let mut bytes = file.read_all()?;
+            bytes.truncate(segment.size as usize);
+            if rest == ABANDONED {
+                bytes.truncate(self.valid_length(segment, &bytes));
+            }
+            longest = std::cmp::max_by_key(longest, bytes, Vec::len);
+        }
+        Ok(Some(longest))
+    }
+
+    pub fn valid_length(&self, segment: Segment, bytes: &[u8]) -> usize {
+        let mut reader = self.reader_from(segment, bytes);
+        // Whatever the file held before it was recycled follows the last record.
+        let _ = reader.feed(bytes, |_| {});
+        (reader.verified_up_to().0 - segment.start.0) as usize
+    }
+
+    /// For a stream that opens with `first_bytes`, which give its page size.
+    pub fn control(&self, first_bytes: &[u8]) -> ControlFile {
+        let cluster = &self.cluster;
+        ControlFile {
+            system_identifier: cluster.system_identifier.parse().unwrap_or_default(),
+            catalog_version: cluster.catalog_version,
+            checkpoint_redo: Lsn(0),
+            timeline: Timeline(1),
+            block_size: cluster.block_size,
+            segment_blocks: cluster.segment_blocks,
+            // The reader itself says what is wrong with a header that cannot be parsed.
+            wal_block_size: SegmentHeader::parse(first_bytes).map_or(8192, |it| it.page_size),
+            wal_segment_size: cluster.wal_segment_size,
+            data_checksums: false,
+        }
+    }
+
+    pub fn reader_from(&self, segment: Segment, first_bytes: &[u8]) -> WalReader {
+        WalReader::from_segment(self.cluster.major, &self.control(first_bytes), segment.start)
+    }
+
+    pub fn damaged(&self, segment: Segment, problem: impl Into<String>) -> Error {
+        repo::Error::damaged(self.archive.object_of(&segment.to_string()), problem).into()
+    }
+}
+
+fn is_part(suffix: &str) -> bool {
+    suffix == ABANDONED || suffix.starts_with(UNFINISHED)
+}

@@ -1,0 +1,303 @@
+//! One connection: where to begin, and the loop that receives and acknowledges.
+
+use std::time::{Duration, Instant};
+
+use cluster::{Message, Replication, WalStream};
+use pgformat::wal::{History, Segment};
+use pgformat::{Lsn, Timeline};
+use repo::ClusterIdentity;
+
+use super::{Destination, Ended, Receiver, Resume, Sink, create_slot, folder, repository};
+use crate::{Error, Result};
+
+const ACTION: &str = "stream the WAL";
+const UNDEFINED_FILE: &str = "58P01";
+const NOT_IN_PREREQUISITE_STATE: &str = "55000";
+const IDLE_WAIT: Duration = Duration::from_millis(50);
+/// Without `--synchronous`.
+const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
+/// A commit does not wait for the end of a long run of other WAL behind it.
+const MOST_UNFLUSHED_BYTES: u64 = 1 << 20;
+
+pub(super) struct Source {
+    pub cluster: ClusterIdentity,
+    pub history: History,
+}
+
+/// How far one timeline's stream has come.
+struct Progress {
+    timeline: Timeline,
+    size: u32,
+    received: Lsn,
+    durable: Lsn,
+    flushed_at: Instant,
+    reported_at: Option<Instant>,
+}
+
+enum Stop {
+    Ended(Ended),
+    Switch(Timeline, Lsn),
+}
+
+impl Receiver<'_> {
+    pub(super) fn connect_and_receive(&mut self) -> Result<Ended> {
+        let options = self.options;
+        let mut replication = Replication::open(&options.target, self.interrupt)?;
+        let cluster = ClusterIdentity::new(replication.major, &replication.expected_control()?);
+        let text = replication.timeline_history(replication.timeline)?.unwrap_or_default();
+        let history = History::parse(replication.timeline, &text).map_err(cluster::Error::from)?;
+        let source = Source { cluster, history };
+        self.check_synchronous_settings(&mut replication)?;
+        self.report.connections += 1;
+
+        let (interrupt, observer, mut ring) = (self.interrupt, self.observer, None);
+        let mut receive =
+            |sink: &mut dyn Sink, resume| self.follow(&mut replication, &source, sink, resume);
+        let outcome = match &options.destination {
+            Destination::Folder(folder) => folder::with_sink(folder, &source, &mut receive),
+            Destination::Repository(wish) => {
+                let opened =
+                    repository::Opened::new(wish, options.slot.as_deref(), &source, observer)?;
+                let outcome = opened.with_sink(interrupt, &mut receive);
+                ring = Some((opened.ring.medium(), opened.ring.stats()));
+                outcome
+            }
+        };
+        (self.report.ring_medium, self.report.ring) = ring.unzip();
+        outcome
+    }
+
+    fn check_synchronous_settings(&self, replication: &mut Replication) -> Result<()> {
+        let (name, names) =
+            (replication.show("application_name")?, replication.show("synchronous_standby_names")?);
+        let mut listed = names.split([',', '(', ')', '"']).map(str::trim);
+        let is_named = listed.any(|listed| listed == "*" || listed.eq_ignore_ascii_case(&name));
+        let (synchronous, is_first) = (self.options.synchronous, self.report.connections == 0);
+        let can_be_chosen = is_named && (synchronous || self.options.slot.is_some());
+        if can_be_chosen && replication.show("synchronous_commit")? == "remote_apply" {
+            return Err(Error::refused(
+                "the server has synchronous_commit = remote_apply, and would wait for ever for a receiver, which applies nothing",
+                format!("set it to on, or take {name:?} and * out of synchronous_standby_names"),
+            ));
+        }
+        if is_first && synchronous && !is_named {
+            self.observer.warn(&format!(
+                "commits do not wait for this receiver until the server has synchronous_standby_names = '{name}'"
+            ));
+        } else if is_first && can_be_chosen && !synchronous {
+            self.observer.warn(
+                "synchronous_standby_names can choose this receiver, and without --synchronous each commit would then wait up to a second",
+            );
+        }
+        Ok(())
+    }
+
+    fn follow(
+        &mut self,
+        replication: &mut Replication,
+        source: &Source,
+        sink: &mut dyn Sink,
+        resume: Resume,
+    ) -> Result<Ended> {
+        let mut segment = self.choose_start(replication, source, resume)?;
+        let (first, received_before) = (segment, self.report.received_bytes);
+        loop {
+            if let Some(text) = replication.timeline_history(segment.timeline)? {
+                sink.history(segment.timeline, &text)?;
+            }
+            let slot = self.options.slot.as_deref();
+            let stop =
+                (replication.stream(slot, segment.timeline, segment.start).map_err(Error::from))
+                    .and_then(|mut stream| self.receive(&mut stream, sink, segment));
+            match stop {
+                Ok(Stop::Ended(ended)) => return Ok(ended),
+                Ok(Stop::Switch(next, at)) => segment = Segment::holding(next, at, segment.size),
+                Err(Error::Server(error)) if error.sqlstate() == Some(UNDEFINED_FILE) => {
+                    // Had anything arrived, the next connection has to go on from it.
+                    let has_begun = self.report.received_bytes > received_before;
+                    return if has_begun {
+                        Err(error.into())
+                    } else {
+                        self.pass_over(first, resume)
+                    };
+                }
+                Err(Error::Server(error))
+                    if error.sqlstate() == Some(NOT_IN_PREREQUISITE_STATE) =>
+                {
+                    let problem = error.to_string().lines().next().unwrap_or_default().to_owned();
+                    let hint = "a slot that the server has given up keeps no WAL; drop it with --drop-slot, and run this again";
+                    return Err(Error::refused(problem, hint));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn pass_over(&mut self, missing: Segment, resume: Resume) -> Result<Ended> {
+        let problem = format!("the server no longer has {missing}");
+        if resume.own.is_some_and(|own| own.start == missing.start) && !self.options.skip_gap {
+            return Err(Error::refused(
+                format!("{problem}, which comes next, so the WAL would have a gap"),
+                "push that segment if another archive has it; or else run with --skip-gap, and take a new backup at once. \
+                 A slot (--slot) keeps WAL while the receiver is away",
+            ));
+        }
+        self.observer.warn(&format!(
+            "{problem}, so no earlier backup leads to the WAL that follows; take a new backup"
+        ));
+        self.oldest_available = missing.end();
+        Ok(Ended::BeganTooEarly)
+    }
+
+    /// From the sink's own end; else from the earliest of a backup's end, the slot and the present.
+    fn choose_start(
+        &mut self,
+        replication: &mut Replication,
+        source: &Source,
+        resume: Resume,
+    ) -> Result<Segment> {
+        let mut kept_from = None;
+        if let Some(slot) = &self.options.slot {
+            kept_from = replication.slot_position(slot, self.interrupt)?;
+            let is_ours = matches!(self.options.destination, Destination::Repository(_));
+            if kept_from.is_none() && is_ours && create_slot(replication, slot, true)? {
+                self.observer.note(&format!("created the replication slot {slot:?}"));
+                kept_from = replication.slot_position(slot, self.interrupt)?;
+            }
+        }
+        let (history, size) = (&source.history, source.cluster.wal_segment_size);
+        let is_available = |start: &Lsn| *start >= self.oldest_available;
+        // An earlier timeline is followed to its end, which finishes its last file.
+        let own = resume.own.filter(|own| is_available(&own.start)).map(|own| {
+            let goes_on = history.includes(own.timeline, Lsn(own.start.0 + 1));
+            let fork = history.span_of(own.timeline).map_or(own.start, |span| span.end);
+            if goes_on { own } else { history.segment_at(fork.min(own.start), size) }
+        });
+        let others =
+            [resume.wanted, kept_from.flatten()].into_iter().flatten().filter(is_available);
+        let position = others.fold(replication.position, Lsn::min);
+        let segment = own.unwrap_or(history.segment_at(position, size));
+        if own.is_none() && !is_available(&segment.start) {
+            self.oldest_available = Lsn(0);
+            return Err(cluster::Error::Connect(format!("it does not have {segment}")).into());
+        }
+        self.observer
+            .note(&format!("streaming from {} on timeline {}", segment.start, segment.timeline));
+        Ok(segment)
+    }
+
+    fn receive(
+        &mut self,
+        stream: &mut WalStream<'_>,
+        sink: &mut dyn Sink,
+        first: Segment,
+    ) -> Result<Stop> {
+        let Segment { timeline, start, size } = first;
+        let mut progress = Progress {
+            timeline,
+            size,
+            received: start,
+            durable: start,
+            flushed_at: Instant::now(),
+            reported_at: None,
+        };
+        let outcome = self.exchange(stream, sink, &mut progress);
+        // After a failure of the sink, nothing more is tried there.
+        if !matches!(outcome, Ok(_) | Err(Error::Server(_))) {
+            return outcome;
+        }
+        self.flush(sink, &mut progress)?;
+        if matches!(outcome, Ok(Stop::Ended(Ended::Finished))) {
+            // It only moves the slot a last time.
+            let _ = self.acknowledge(stream, &mut progress);
+        }
+        outcome
+    }
+
+    fn exchange(
+        &mut self,
+        stream: &mut WalStream<'_>,
+        sink: &mut dyn Sink,
+        progress: &mut Progress,
+    ) -> Result<Stop> {
+        let (options, failed) = (self.options, cluster::Error::server(ACTION));
+        while self.interrupt.check().is_ok()
+            && options.end.is_none_or(|end| progress.received <= end)
+        {
+            let is_awaited = options.synchronous && progress.durable < progress.received;
+            let message = match stream.next(if is_awaited { Duration::ZERO } else { IDLE_WAIT }) {
+                Err(_) if self.interrupt.check().is_err() => break,
+                message => message.map_err(&failed)?,
+            };
+            let is_due = match message {
+                Message::Wal { start, bytes, .. } => {
+                    self.take(sink, progress, Lsn(start), &bytes)?;
+                    progress.received.0 - progress.durable.0 >= MOST_UNFLUSHED_BYTES
+                        && options.synchronous
+                }
+                Message::Keepalive { reply_now } => reply_now,
+                Message::Quiet => is_awaited,
+                Message::Switch(row) => {
+                    let (next, at) =
+                        (Timeline(row.parse(0).map_err(&failed)?), row.parse(1).map_err(&failed)?);
+                    self.observer.note(&format!("switched to timeline {next} at {at}"));
+                    return Ok(Stop::Switch(next, at));
+                }
+                Message::End => return Ok(Stop::Ended(Ended::Disconnected)),
+            };
+            let has_waited = progress.durable < progress.received
+                && progress.flushed_at.elapsed() >= FLUSH_INTERVAL;
+            let owes_status = progress.reported_at.is_none_or(|then| {
+                options.status_interval.is_some_and(|interval| then.elapsed() >= interval)
+            });
+            if is_due || owes_status || (has_waited && !options.synchronous) {
+                self.flush(sink, progress)?;
+                self.acknowledge(stream, progress)?;
+            }
+        }
+        Ok(Stop::Ended(Ended::Finished))
+    }
+
+    fn take(
+        &mut self,
+        sink: &mut dyn Sink,
+        progress: &mut Progress,
+        start: Lsn,
+        mut bytes: &[u8],
+    ) -> Result<()> {
+        if start != progress.received {
+            let problem = format!("the stream jumped from {} to {start}", progress.received);
+            return Err(Error::refused(problem, "check what stands between here and the server"));
+        }
+        self.report.received_bytes += bytes.len() as u64;
+        while !bytes.is_empty() {
+            let segment = Segment::holding(progress.timeline, progress.received, progress.size);
+            let offset = (progress.received.0 - segment.start.0) as usize;
+            let part;
+            (part, bytes) = bytes.split_at(bytes.len().min(segment.size as usize - offset));
+            sink.write(segment, offset, part)?;
+            progress.received.0 += part.len() as u64;
+            if self.options.verbose && progress.received == segment.end() {
+                self.observer.note(&format!("finished {segment}"));
+            }
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self, sink: &mut dyn Sink, progress: &mut Progress) -> Result<()> {
+        sink.flush()?;
+        (progress.durable, progress.flushed_at) = (progress.received, Instant::now());
+        (self.report.timeline, self.report.durable_lsn) =
+            (Some(progress.timeline), Some(progress.durable));
+        Ok(())
+    }
+
+    /// `remote_write` waits for the first position, so that is the durable one too. With no flush
+    /// position, the server never takes us for a synchronous standby.
+    fn acknowledge(&self, stream: &mut WalStream<'_>, progress: &mut Progress) -> Result<()> {
+        let counts = self.options.synchronous || self.options.slot.is_some();
+        progress.reported_at = Some(Instant::now());
+        let sent = stream.report(progress.durable.0, counts.then_some(progress.durable.0));
+        Ok(sent.map_err(cluster::Error::server(ACTION))?)
+    }
+}

@@ -1,0 +1,142 @@
+//! Reads back every archived file, checks the records in it, and looks for gaps.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pgformat::wal::{Segment, WalReader};
+use quietio::{Buffer, Crew, Observer};
+use repo::{Catalog, Damage, Decoder, FRAME_BYTES, Repository, WalFile, split_damage};
+use serde::Serialize;
+
+use crate::branch::Branches;
+use crate::ranges::stocks;
+use crate::stock::UNFINISHED;
+use crate::{Result, Stock, Survey};
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub files: u64,
+    pub checked_bytes: u64,
+    pub damaged_objects: Vec<Damage>,
+    #[serde(flatten)]
+    pub survey: Survey,
+}
+
+impl Report {
+    pub fn is_clean(&self) -> bool {
+        self.damaged_objects.is_empty() && self.survey.gaps.is_empty()
+    }
+}
+
+struct Piece {
+    name: String,
+    file: std::result::Result<Arc<WalFile>, Damage>,
+    frame: usize,
+}
+
+pub fn verify(
+    repository: &Repository,
+    catalog: &Catalog,
+    crew: &Crew,
+    observer: &dyn Observer,
+) -> Result<Report> {
+    let mut report = Report::default();
+    for stock in stocks(repository, catalog)? {
+        let stock = stock?;
+        if stock.is_empty() {
+            continue;
+        }
+        report.survey.add(&stock, &Branches::of(&stock, catalog)?)?;
+        let mut damage = read_files(&stock, crew, observer, &mut report)?;
+        damage.extend(report.survey.damage.drain(..).map(|it| (it.object, it.problem)));
+        report
+            .damaged_objects
+            .extend(damage.into_iter().map(|(object, problem)| Damage { object, problem }));
+    }
+    Ok(report)
+}
+
+/// Returns the first problem of each damaged object.
+fn read_files(
+    stock: &Stock<'_>,
+    crew: &Crew,
+    observer: &dyn Observer,
+    report: &mut Report,
+) -> Result<BTreeMap<String, String>> {
+    let (files, size) = (stock.archive.list()?, stock.cluster.wal_segment_size);
+    report.files += files.len() as u64;
+    report.checked_bytes += files.iter().map(|file| file.size).sum::<u64>();
+    observer.phase("checking the WAL", Some(stock.segments.len() as u64 * u64::from(size)));
+    let pieces = files.into_iter().flat_map(|listed| {
+        let piece = |file, frame| {
+            Ok((Piece { name: listed.name.clone(), file, frame }, FRAME_BYTES as u64))
+        };
+        match split_damage(stock.archive.open(&listed.name)) {
+            Ok(Ok(Some(file))) => {
+                let file = Arc::new(file);
+                (0..file.frame_count()).map(|frame| piece(Ok(Arc::clone(&file)), frame)).collect()
+            }
+            // A receiver or an expiry has removed it.
+            Ok(Ok(None)) => Vec::new(),
+            Ok(Err(damage)) => vec![piece(Err(damage), 0)],
+            Err(error) => vec![Err(crate::Error::from(error))],
+        }
+    });
+    let (mut found, mut stream) = (BTreeMap::new(), None);
+    crew.run(
+        pieces,
+        |pool| (pool, Decoder::default()),
+        |(pool, decoder), Piece { name, file, frame }| {
+            let mut buffer = pool.take();
+            let length = match file {
+                Ok(file) => {
+                    split_damage(file.read_frame(frame, decoder, &mut buffer).map(<[u8]>::len))?
+                }
+                Err(damage) => Err(damage),
+            };
+            Ok((name, frame, buffer, length))
+        },
+        |(name, frame, buffer, length): (_, _, Buffer, _)| {
+            let problem = match length {
+                Ok(length) => {
+                    observer.advance(length as u64);
+                    check_records(stock, &mut stream, &name, frame, &buffer[..length])
+                }
+                Err(Damage { problem, .. }) => Some(problem),
+            };
+            if let Some(problem) = problem {
+                found.entry(stock.archive.object_of(&name)).or_insert(problem);
+                stream = None;
+            }
+            Ok(())
+        },
+    )?;
+    Ok(found)
+}
+
+/// `stream` has the segment and the offset that its reader expects next.
+fn check_records(
+    stock: &Stock<'_>,
+    stream: &mut Option<(Segment, usize, WalReader)>,
+    name: &str,
+    frame: usize,
+    bytes: &[u8],
+) -> Option<String> {
+    let (segment, rest) = Segment::parse(name, stock.cluster.wal_segment_size)?;
+    // A server's own .partial ends in leftovers.
+    (rest.is_empty() || rest.starts_with(UNFINISHED)).then_some(())?;
+    let offset = frame * FRAME_BYTES;
+    let mut reader = match stream.take() {
+        Some((expected, at, reader)) if (expected, at) == (segment, offset) => reader,
+        _ if frame == 0 => stock.reader_from(segment, bytes),
+        _ => return None,
+    };
+    let fed = reader.feed(bytes, |_| {});
+    let end = offset + bytes.len();
+    *stream = Some(if end == segment.size as usize {
+        (segment.next(), 0, reader)
+    } else {
+        (segment, end, reader)
+    });
+    fed.err().map(|error| format!("cannot be replayed: {error}"))
+}
