@@ -3,7 +3,6 @@
 //! A shared host's own latency drifts by more than a budget changes it. So one load runs
 //! throughout, and each run is a few seconds of a backup, compared with the seconds around it.
 
-use std::fs;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
@@ -18,6 +17,7 @@ use crate::rows::Contender;
 use crate::samples::Samples;
 use crate::select_load::period_of;
 use crate::table;
+use crate::transactions::{self, quantile};
 
 const RUNS: u32 = 11;
 const ALONE: Duration = Duration::from_millis(1500);
@@ -89,10 +89,6 @@ fn sleep_for(time: Duration) -> Result<Range<f64>> {
     })
 }
 
-fn quantile(sorted: &[f64], share: f64) -> f64 {
-    sorted[(sorted.len() as f64 * share) as usize]
-}
-
 /// The load of `bench/impact`, with a log line for each transaction.
 struct WriteLoad {
     pgbench: Child,
@@ -113,18 +109,12 @@ impl WriteLoad {
         Ok(Self { log: prefix.with_extension(pgbench.id().to_string()), pgbench })
     }
 
-    /// Sorted, of the transactions that were scheduled within these Unix times.
+    /// Of the transactions that were scheduled within these Unix times.
     fn latencies_ms(&self, periods: &[Range<f64>]) -> Result<Vec<f64>> {
-        let parse = |line: &str| {
-            let fields: Vec<f64> = line.split(' ').filter_map(|field| field.parse().ok()).collect();
-            let [_, _, micros, _, seconds, fraction, _] = fields[..] else { return None };
-            let scheduled = seconds + (fraction - micros) / 1e6;
-            periods.iter().any(|period| period.contains(&scheduled)).then_some(micros / 1e3)
-        };
-        let log = fs::read_to_string(&self.log)?;
-        let mut latencies: Vec<_> = log.lines().filter_map(parse).collect();
+        let mut all = transactions::read(&self.log)?;
+        all.retain(|it| periods.iter().any(|period| period.contains(&it.start)));
+        let latencies: Vec<_> = all.iter().map(|it| it.latency_ms).collect();
         ensure!(!latencies.is_empty(), "pgbench logged no transaction");
-        latencies.sort_by(f64::total_cmp);
         Ok(latencies)
     }
 }

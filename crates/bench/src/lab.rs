@@ -134,10 +134,15 @@ impl Lab {
 
     /// Gives every run the same start: no earlier output, a fresh checkpoint, a disk at rest.
     pub fn reset(&self) -> Result<()> {
+        self.clear_output()?;
+        self.settle()
+    }
+
+    pub fn clear_output(&self) -> Result<()> {
         remove_tree(&self.output)?;
         fs::create_dir(&self.output)?;
         give_to_server_user(&self.output);
-        self.settle()
+        Ok(())
     }
 
     /// Has the next benchmark build the dataset anew, since this one will change it.

@@ -3,6 +3,7 @@
 //! Every tool is a black box. Markdown tables go to standard output, each run's result to
 //! standard error, and the raw figures to a JSON file in the work folder.
 
+mod archive;
 mod basebackup;
 mod budget;
 mod cache;
@@ -17,12 +18,14 @@ mod latency;
 mod machine;
 mod measure;
 mod options;
+mod receivers;
 mod rows;
 mod samples;
 mod saturated;
 mod select_load;
 mod speed;
 mod table;
+mod transactions;
 mod working_set;
 
 use anyhow::Result;
@@ -54,6 +57,12 @@ fn main() -> Result<()> {
     }
     if matches!(suite, Suite::Basebackup | Suite::All) {
         basebackup::run(&mut lab)?;
+    }
+    if matches!(suite, Suite::Receivers | Suite::All) {
+        receivers::run(&lab)?;
+    }
+    if matches!(suite, Suite::Archive | Suite::All) {
+        archive::run(&mut lab)?;
     }
     // Last, since they change the dataset.
     if matches!(suite, Suite::Combine | Suite::All) {

@@ -20,6 +20,10 @@ pub enum Suite {
     Combine,
     /// `basebackup` beside pg_basebackup, on the host and over an emulated network
     Basebackup,
+    /// `wal stream` as a synchronous standby, beside pg_receivewal
+    Receivers,
+    /// `wal push` and `wal fetch` of 200 segments, beside pgBackRest
+    Archive,
     /// All of these, with every part of impact
     All,
 }

@@ -184,7 +184,7 @@ pub fn pgbackrest_backup(lab: &Lab, kind: &str, compressed: bool) -> Command {
     command
 }
 
-fn pgbackrest(lab: &Lab, action: &str) -> Command {
+pub fn pgbackrest(lab: &Lab, action: &str) -> Command {
     let mut command = lab.command(lab.program("pgbackrest"));
     command.args([action, "--no-config", "--stanza=bench", "--log-level-file=off"]);
     command.arg("--repo1-path").arg(lab.repo());

@@ -1,0 +1,176 @@
+//! Commits a second with each receiver as the synchronous standby, and latency at segment ends.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, Result, ensure};
+use testkit::give_to_server_user;
+
+use crate::lab::{Lab, remove_tree};
+use crate::samples::Samples;
+use crate::table;
+use crate::transactions::{self, Transaction, quantile};
+
+const RUNS: u32 = 9;
+const SECONDS: u32 = 3;
+const ALONE: &str = "No receiver";
+const PEER: &str = "`pg_receivewal`";
+const PEER_IN_MEMORY: &str = "`pg_receivewal`, on tmpfs";
+const RING: &str = "`wal stream --repo`";
+const FOLDER: &str = "`wal stream -D`";
+const RECEIVERS: [&str; 5] = [ALONE, PEER, PEER_IN_MEMORY, RING, FOLDER];
+/// From just before a segment's last write, for as long as storing it may take.
+const WINDOW: std::ops::Range<f64> = -0.02..0.08;
+
+/// The slowest transaction of each window, at the ends of segments and elsewhere.
+#[derive(Default)]
+struct Peaks {
+    at_ends: Vec<f64>,
+    elsewhere: Vec<f64>,
+}
+
+pub fn run(lab: &Lab) -> Result<()> {
+    lab.warm_tables();
+    let memory = Path::new("/dev/shm").join(format!("pgquiet-bench-{}", std::process::id()));
+    for clients in [1, 8] {
+        let mut samples = Samples::new(lab, "receivers");
+        let mut peaks = RECEIVERS.map(|_| Peaks::default());
+        for run in lab.runs(RUNS) {
+            let mut rates = Vec::new();
+            for (name, peaks) in RECEIVERS.into_iter().zip(&mut peaks) {
+                let rate = measure(lab, name, &memory, clients, peaks);
+                remove_tree(&memory)?;
+                rates.push(rate?);
+            }
+            let (on_disk, in_memory) = (rates[1], rates[2]);
+            for (name, tps) in RECEIVERS.into_iter().zip(rates) {
+                let won = 100.0 * (tps - on_disk) / (in_memory - on_disk);
+                samples.record(name, run, &[("tps", tps), ("won_percent", won)])?;
+            }
+        }
+        let tps = |name| samples.median(name, "tps").unwrap_or(f64::NAN);
+        let median = |peaks: &[f64]| {
+            if peaks.is_empty() { String::new() } else { format!("{:.1}", quantile(peaks, 0.5)) }
+        };
+        table::print(
+            &format!(
+                "A synchronous standby, {clients} client{}",
+                if clients == 1 { "" } else { "s" }
+            ),
+            "pgbench -N for 3 s after a checkpoint, with the receiver on the database's disk. \"Won back\" is the share of \
+             the difference between pg_receivewal's two medians. A peak is the slowest transaction in 100 ms, and the \
+             median one is given.",
+            lab.runs(RUNS),
+            [
+                "Receiver",
+                "Commits a second",
+                "Won back, %",
+                "Peak at a segment's end, ms",
+                "Elsewhere",
+                "Ends",
+            ],
+            RECEIVERS.into_iter().zip(&peaks).map(|(name, peaks)| {
+                let won = 100.0 * (tps(name) - tps(PEER)) / (tps(PEER_IN_MEMORY) - tps(PEER));
+                let won = if name == ALONE { String::new() } else { format!("{won:.0}") };
+                let ends = peaks.at_ends.len().to_string();
+                [
+                    name.into(),
+                    samples.spread(name, "tps", 0),
+                    won,
+                    median(&peaks.at_ends),
+                    median(&peaks.elsewhere),
+                    ends,
+                ]
+            }),
+        );
+    }
+    Ok(())
+}
+
+/// Commits wait for it until it is dropped.
+struct Standby<'a> {
+    lab: &'a Lab,
+    receiver: Child,
+}
+
+impl<'a> Standby<'a> {
+    fn start(lab: &'a Lab, mut command: Command) -> Result<Self> {
+        command.args(["--synchronous", "-d", "application_name=bench"]).stderr(Stdio::null());
+        let standby = Standby { lab, receiver: command.spawn()? };
+        lab.server
+            .sql("ALTER SYSTEM SET synchronous_standby_names = bench; SELECT pg_reload_conf()");
+        // pg_receivewal reports nothing until it has had WAL to flush.
+        lab.server
+            .sql("SET synchronous_commit = local; SELECT pg_logical_emit_message(true, '', '')");
+        lab.server.wait_for(
+            "SELECT sync_state = 'sync' AND state = 'streaming' FROM pg_stat_replication",
+        );
+        Ok(standby)
+    }
+}
+
+impl Drop for Standby<'_> {
+    fn drop(&mut self) {
+        self.lab
+            .server
+            .sql("ALTER SYSTEM RESET synchronous_standby_names; SELECT pg_reload_conf()");
+        let _ = self.receiver.kill();
+        let _ = self.receiver.wait();
+    }
+}
+
+fn measure(lab: &Lab, name: &str, memory: &Path, clients: u32, peaks: &mut Peaks) -> Result<f64> {
+    lab.clear_output()?;
+    let folder = if name == PEER_IN_MEMORY { memory.to_owned() } else { lab.repo() };
+    fs::create_dir(&folder)?;
+    give_to_server_user(&folder);
+    let mut command = lab.server.tool("pg_receivewal");
+    if [RING, FOLDER].contains(&name) {
+        command = lab.command(lab.program("pgquiet"));
+        command.args(["wal", "stream"]);
+    }
+    command.arg(if name == RING { "--repo" } else { "-D" }).arg(folder);
+    let _standby = (name != ALONE).then(|| Standby::start(lab, command)).transpose()?;
+    lab.settle()?;
+
+    let prefix = lab.server.scratch().join("transactions");
+    let mut pgbench = lab.server.tool("pgbench");
+    pgbench.args(["-n", "-N", "--protocol=prepared", "--log", "--log-prefix"]).arg(&prefix);
+    pgbench.args([format!("--client={clients}"), format!("--time={SECONDS}")]);
+    let mut pgbench = pgbench.stdout(Stdio::null()).spawn()?;
+    ensure!(pgbench.wait()?.success(), "pgbench failed");
+    let log = prefix.with_extension(pgbench.id().to_string());
+    let all = transactions::read(&log)?;
+    fs::remove_file(log)?;
+    peaks.add(&all, &segment_ends(lab)?)?;
+    Ok(all.len() as f64 / f64::from(SECONDS))
+}
+
+/// When the server last wrote to each segment.
+fn segment_ends(lab: &Lab) -> Result<Vec<f64>> {
+    let files = fs::read_dir(lab.server.data_dir().join("pg_wal"))?;
+    let times = files
+        .filter_map(|file| file.ok()?.metadata().ok().filter(|it| it.is_file())?.modified().ok());
+    Ok(times.filter_map(|time| Some(time.duration_since(UNIX_EPOCH).ok()?.as_secs_f64())).collect())
+}
+
+impl Peaks {
+    fn add(&mut self, all: &[Transaction], ends: &[f64]) -> Result<()> {
+        let (first, last) = all.first().zip(all.last()).context("pgbench logged nothing")?;
+        let (period, length) = (first.start + 0.1..last.start - 0.1, WINDOW.end - WINDOW.start);
+        let peak = |at: f64| {
+            let within = all.iter().filter(|it| WINDOW.contains(&(it.start - at)));
+            within.map(|it| it.latency_ms).reduce(f64::max)
+        };
+        self.at_ends
+            .extend(ends.iter().filter(|&end| period.contains(end)).filter_map(|&end| peak(end)));
+        let others = (0..)
+            .map(|step| period.start + f64::from(step) * length)
+            .take_while(|at| period.contains(at));
+        let is_clear = |at: &f64| ends.iter().all(|end| (end - at).abs() > length);
+        self.elsewhere.extend(others.filter(is_clear).filter_map(peak));
+        Ok(())
+    }
+}
