@@ -13,6 +13,8 @@ mod format;
 mod id;
 mod log;
 mod mapping;
+#[cfg(test)]
+mod model;
 mod mutex;
 mod recovery;
 mod ring;
