@@ -61,10 +61,10 @@ fn a_damaged_or_newer_header_is_refused_untouched() {
     let (_folder, path) = scratch();
     append(&open(&path).0, 1, 1);
     let whole = fs::read(&path).unwrap();
-    for offset in 8..64 {
-        overwrite(&path, offset, &[whole[offset] ^ 1]);
+    for (offset, &byte) in whole[..64].iter().enumerate().skip(8) {
+        overwrite(&path, offset, &[byte ^ 1]);
         assert_refused_untouched(&path, "its header fails its checksum");
-        overwrite(&path, offset, &[whole[offset]]);
+        overwrite(&path, offset, &[byte]);
     }
     overwrite(&path, BLOCK_BYTES, &noise(1, 2 * BLOCK_BYTES));
     assert_refused_untouched(&path, "both copies of its state");
