@@ -24,14 +24,17 @@ fn parse_at(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
     }
     let is_zone = |word: &mut String| word.starts_with(|first: char| first.is_ascii_alphabetic());
     let zone = if words.len() > 1 { words.pop_if(is_zone) } else { None };
-    match words.first().map(|word| word.to_lowercase()).as_deref() {
-        Some("today") => words[0] = now.date().to_string(),
-        Some("yesterday") => words[0] = now.date().yesterday().map_err(|_| EXPECTED)?.to_string(),
-        Some(time) if time.find(':').is_some_and(|at| at <= 2) => {
-            words.insert(0, now.date().to_string())
+    let days_ago = match words.first().map(|word| word.to_lowercase()).as_deref() {
+        Some(day @ ("today" | "yesterday")) => {
+            words[0] = now.date().to_string();
+            Some(i32::from(day == "yesterday"))
         }
-        _ => {}
-    }
+        Some(time) if time.find(':').is_some_and(|at| at <= 2) => {
+            words.insert(0, now.date().to_string());
+            Some(0)
+        }
+        _ => None,
+    };
     let (date, rest) = words.split_first().ok_or(EXPECTED)?;
     let time = rest.concat();
     let separator = if time.is_empty() {
@@ -43,25 +46,27 @@ fn parse_at(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
     };
     let written = format!("{date}{separator}{time}");
     let pieces = Pieces::parse(&written).map_err(|_| EXPECTED)?;
-    let civil = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));
-    let zone = zone.as_deref().or(pieces.time_zone_annotation().map(|_| "[]"));
-    match (pieces.to_numeric_offset(), zone) {
-        (Some(offset), None | Some("[]")) => {
-            offset.to_timestamp(civil).map_err(|_| EXPECTED.into())
+    let name = zone.as_deref().or(pieces.time_zone_annotation().map(|_| "[]"));
+    let (zone, abbreviation) = match (pieces.to_numeric_offset(), name) {
+        (Some(offset), None | Some("[]")) => (TimeZone::fixed(offset), None),
+        (Some(_), Some(_)) => return Err("give either an offset or a time zone".into()),
+        (None, Some(name)) if ["z", "utc", "gmt"].contains(&name.to_lowercase().as_str()) => {
+            (TimeZone::UTC, None)
         }
-        (Some(_), Some(_)) => Err("give either an offset or a time zone".into()),
-        (None, None) => in_zone(civil, now.time_zone()),
-        (None, Some(name)) => in_named_zone(civil, name, now.time_zone()),
-    }
+        (None, Some(name)) if name.contains('/') => {
+            (TimeZone::get(name).map_err(|error| error.to_string())?, None)
+        }
+        (None, abbreviation) => (now.time_zone().clone(), abbreviation),
+    };
+    // It may be another day there than here.
+    let today = zone.to_datetime(now.timestamp()).date();
+    let date = days_ago.map_or(pieces.date(), |days| today.saturating_sub(Span::new().days(days)));
+    let civil = date.to_datetime(pieces.time().unwrap_or(Time::midnight()));
+    abbreviation.map_or_else(|| in_zone(civil, &zone), |name| by_abbreviation(civil, name, &zone))
 }
 
 /// An abbreviation means different things in different countries, so only the local ones count.
-fn in_named_zone(civil: DateTime, name: &str, local: &TimeZone) -> Result<Timestamp, String> {
-    if ["z", "utc", "gmt"].contains(&name.to_lowercase().as_str()) {
-        return in_zone(civil, &TimeZone::UTC);
-    } else if name.contains('/') {
-        return in_zone(civil, &TimeZone::get(name).map_err(|error| error.to_string())?);
-    }
+fn by_abbreviation(civil: DateTime, name: &str, local: &TimeZone) -> Result<Timestamp, String> {
     let readings = local.to_ambiguous_timestamp(civil);
     let is_so_named =
         |time: &Timestamp| local.to_offset_info(*time).abbreviation().eq_ignore_ascii_case(name);
@@ -110,6 +115,8 @@ mod tests {
         ] {
             assert_eq!(in_berlin(text).as_deref(), Ok("2026-03-01T08:03:00Z"), "{text}");
         }
+        assert_eq!(in_berlin("22:00 -10").unwrap(), "2026-03-02T08:00:00Z");
+        assert_eq!(in_berlin("yesterday 22:00 -10").unwrap(), "2026-03-01T08:00:00Z");
         assert_eq!(in_berlin("9:03").unwrap(), "2026-03-02T08:03:00Z");
         assert_eq!(in_berlin("2026-03-01").unwrap(), "2026-02-28T23:00:00Z");
     }

@@ -6,13 +6,14 @@ mod file;
 use std::sync::Arc;
 
 pub use file::{WalFile, WalFrame};
-use pgformat::Lsn;
+use jiff::Timestamp;
+use pgformat::{Lsn, Timeline};
 use quietio::WriteWindow;
 use serde::{Deserialize, Serialize};
 use store::Listed;
 
 use crate::record::{self, Empty};
-use crate::{Digest, Error, RawPath, Repository, Result};
+use crate::{Digest, Error, RawPath, Repository, Result, split_damage};
 
 const SEGMENT_NAME_BYTES: usize = 24;
 /// Segments share a folder with the rest of their 4 GiB of WAL.
@@ -25,6 +26,25 @@ pub struct RingRecord {
     pub host: String,
     /// Relative to the repository's folder, if it is in there.
     pub path: RawPath,
+}
+
+/// Says that the segments before a position were removed on purpose.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ExpiryMark {
+    pub before: Lsn,
+    /// A later one may fork from an old backup, and so have live WAL at those positions.
+    pub highest_timeline: Timeline,
+}
+
+impl ExpiryMark {
+    pub fn covers(self, other: ExpiryMark) -> bool {
+        self.before >= other.before && self.highest_timeline >= other.highest_timeline
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Arrival {
+    at: Timestamp,
 }
 
 #[derive(Clone, Copy)]
@@ -119,7 +139,10 @@ impl Archive<'_> {
         store.list(&prefix)?.into_iter().filter_map(|listed| read(listed).transpose()).collect()
     }
 
+    /// The ring must hold nothing that is not stored.
     pub fn record_ring(&self, ring: &RingRecord) -> Result<()> {
+        // The file may have been moved since an earlier record.
+        self.forget_ring(&ring.id)?;
         record::put(self.repository.store(), &self.ring_object(&ring.id), ring).map(drop)
     }
 
@@ -134,21 +157,48 @@ impl Archive<'_> {
         format!("{}/{id}", self.prefix("receivers"))
     }
 
-    /// Each says that the segments before it were removed on purpose. Lowest first.
-    pub fn expiry_marks(&self) -> Result<Vec<Lsn>> {
-        let marks = self.repository.store.list(&self.prefix("expired"))?.into_iter();
-        Ok(marks.filter_map(|mark| u64::from_str_radix(&mark.name, 16).ok().map(Lsn)).collect())
+    /// Only the first note of a timeline counts.
+    pub fn note_arrival(&self, timeline: Timeline) -> Result<()> {
+        let arrival = Arrival { at: Timestamp::now() };
+        record::put(self.repository.store(), &self.arrival_object(timeline), &arrival).map(drop)
     }
 
-    pub fn mark_expired(&self, before: Lsn) -> Result<()> {
-        record::put(self.repository.store(), &self.mark_object(before), &Empty {}).map(drop)
+    /// When the archive first heard of a timeline.
+    pub fn arrival(&self, timeline: Timeline) -> Result<Option<Timestamp>> {
+        let found = record::get::<Arrival>(self.repository.store(), &self.arrival_object(timeline));
+        Ok(split_damage(found)?.ok().flatten().map(|arrival| arrival.at))
     }
 
-    pub fn unmark_expired(&self, before: Lsn) -> Result<()> {
-        Ok(self.repository.store.delete(&self.mark_object(before))?)
+    fn arrival_object(&self, timeline: Timeline) -> String {
+        format!("{}/{:08X}", self.prefix("arrivals"), timeline.0)
     }
 
-    fn mark_object(&self, before: Lsn) -> String {
-        format!("{}/{:016X}", self.prefix("expired"), before.0)
+    pub fn expiry_marks(&self) -> Result<Vec<ExpiryMark>> {
+        let parse = |listed: Listed| {
+            let (before, timeline) = listed.name.split_once('-')?;
+            Some(ExpiryMark {
+                before: Lsn(u64::from_str_radix(before, 16).ok()?),
+                highest_timeline: Timeline(u32::from_str_radix(timeline, 16).ok()?),
+            })
+        };
+        Ok(self
+            .repository
+            .store
+            .list(&self.prefix("expired"))?
+            .into_iter()
+            .filter_map(parse)
+            .collect())
+    }
+
+    pub fn mark_expired(&self, mark: ExpiryMark) -> Result<()> {
+        record::put(self.repository.store(), &self.mark_object(mark), &Empty {}).map(drop)
+    }
+
+    pub fn unmark_expired(&self, mark: ExpiryMark) -> Result<()> {
+        Ok(self.repository.store.delete(&self.mark_object(mark))?)
+    }
+
+    fn mark_object(&self, mark: ExpiryMark) -> String {
+        format!("{}/{:016X}-{:08X}", self.prefix("expired"), mark.before.0, mark.highest_timeline.0)
     }
 }

@@ -33,7 +33,7 @@ mod slot_set;
 mod trailer;
 pub mod verify;
 
-pub use archive::{Archive, RingRecord, WalFile, WalFrame};
+pub use archive::{Archive, ExpiryMark, RingRecord, WalFile, WalFrame};
 pub use batch::{Batches, Piece, pieces_of_file};
 pub use catalog::{Catalog, Listed};
 pub use draft::Draft;

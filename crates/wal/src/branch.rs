@@ -80,13 +80,15 @@ impl<'a> Branches<'a> {
     }
 
     /// Those with a backup, the one that the cluster went on with first. That is the highest,
-    /// unless a backup elsewhere is newer than its last commit, as after a trial restore.
+    /// unless a backup elsewhere is newer than its beginning and its last commit, as after a trial restore.
     pub fn by_preference(&self, stock: &Stock<'_>) -> Result<Vec<&Branch<'a>>> {
         let mut usable: Vec<_> = self.all.iter().filter(|it| !it.backups.is_empty()).collect();
         let Some(newest) = self.newest_backup else { return Ok(usable) };
         for position in 0..usable.len() {
             let branch = usable[position];
             if branch.backups.iter().any(|root| root.id == newest.id)
+                || (branch.is_archived
+                    && stock.archive.arrival(branch.timeline())? > Some(newest.stopped_at))
                 || branch.last_commit(stock)?.is_some_and(|time| time > newest.stopped_at)
             {
                 usable[..=position].rotate_right(1);

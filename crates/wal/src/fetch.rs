@@ -141,6 +141,14 @@ impl<'a> Fetch<'a> {
     }
 
     fn segment(&self, place: &Place<'_>, segment: Segment) -> Result<Fetched> {
+        // For want of its timeline's first file, a standby would follow the parent past the fork.
+        let is_left = |history: History| {
+            history.span_of(segment.timeline).is_some()
+                && !history.includes(segment.timeline, segment.end())
+        };
+        if self.will_stream(place) && place.home.newest_history().is_some_and(is_left) {
+            return Ok(Fetched::Absent);
+        }
         let is_prefetched =
             place.spool.as_ref().is_some_and(|it| it.take(segment, self.destination));
         if !is_prefetched {
@@ -159,8 +167,16 @@ impl<'a> Fetch<'a> {
         let stock = Stock::open(self.repository, place.generation, &place.cluster)?;
         let content = stock.read(segment)?;
         let length = content.as_ref().map_or(0, Content::length);
-        let has_own_copy = self.terms.proven.is_none() && place.home.has(self.name);
-        if length < segment.size as usize && !self.terms.has_target && !has_own_copy {
+        let path = place.home.wal_folder.join(self.name);
+        let own_copy = (self.terms.proven.is_none() && place.home.has(self.name))
+            .then(|| fs::read(&path).map_err(Error::file("read", &path)))
+            .transpose()?;
+        // A file of this name may also be an old one that waits to be written over.
+        let has_whole_copy = own_copy.as_ref().is_some_and(|bytes| {
+            bytes.len() == segment.size as usize
+                && stock.reader_from(segment, bytes).feed(bytes, |_| {}).is_ok()
+        });
+        if length < segment.size as usize && !self.terms.has_target && !has_whole_copy {
             if content.as_ref().is_some_and(Content::has_hole)
                 || self.goes_on_after(&stock, segment)?
             {
@@ -185,11 +201,7 @@ impl<'a> Fetch<'a> {
         // What is served replaces the copy in pg_wal, so it must not be the shorter.
         let own_length = match &self.terms.proven {
             Some(proven) => proven.start.0.saturating_sub(segment.start.0) as usize,
-            None if has_own_copy => {
-                let path = place.home.wal_folder.join(self.name);
-                stock.valid_length(segment, &fs::read(&path).map_err(Error::file("read", &path))?)
-            }
-            None => 0,
+            None => own_copy.map_or(0, |bytes| stock.valid_length(segment, &bytes)),
         };
         match content.filter(|_| length > own_length) {
             Some(content) => self.serve(content, Some(segment)).map(|()| Fetched::Served(None)),

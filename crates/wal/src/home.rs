@@ -6,6 +6,7 @@ use std::path::Path;
 
 use pgformat::Major;
 use pgformat::control::{self, ControlFile};
+use pgformat::wal::{History, history_name, parse_history_name};
 use repo::{ClusterIdentity, Repository};
 
 use crate::{Error, Result};
@@ -41,6 +42,13 @@ impl<'a> Home<'a> {
 
     pub fn has(&self, name: &str) -> bool {
         self.cluster.is_some() && self.wal_folder.join(name).exists()
+    }
+
+    /// A server in recovery keeps the history of the timeline that it is heading for.
+    pub fn newest_history(&self) -> Option<History> {
+        let names = fs::read_dir(self.wal_folder).ok()?.flatten().map(|entry| entry.file_name());
+        let timeline = names.filter_map(|name| parse_history_name(name.to_str()?)).max()?;
+        History::parse(timeline, &fs::read(self.wal_folder.join(history_name(timeline))).ok()?).ok()
     }
 
     /// This cluster's generation, or with no cluster the newest one. It creates nothing.

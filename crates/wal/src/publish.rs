@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pgformat::wal::parse_history_name;
 use quietio::WriteWindow;
 use repo::{Archive, Compression, Digest, Encoder, FRAME_BYTES, WalFrame, split_damage};
 
@@ -34,6 +35,8 @@ impl<'r> Publisher<'r> {
     /// Succeeds once these bytes are durable under `name`. Other bytes are never replaced, but a
     /// damaged copy is.
     pub fn publish(&self, name: &str, frames: &[WalFrame], origin: Option<Digest>) -> Result<()> {
+        parse_history_name(name).map_or(Ok(()), |timeline| self.archive.note_arrival(timeline))?;
+        let mut was_damaged = false;
         loop {
             match split_damage(self.archive.open(name))? {
                 Ok(None) if self.archive.put(name, frames, origin, &self.window)? => return Ok(()),
@@ -42,6 +45,8 @@ impl<'r> Publisher<'r> {
                 Ok(Some(stored)) if split_damage(stored.read_all())?.is_ok() => {
                     return Ok(self.archive.make_durable(name)?);
                 }
+                // One failed read is too little to delete on.
+                Ok(Some(_)) | Err(_) if !was_damaged => was_damaged = true,
                 Ok(Some(_)) | Err(_) => self.archive.delete(name)?,
             }
         }

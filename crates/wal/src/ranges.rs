@@ -118,7 +118,7 @@ impl Survey {
                 let gap = Gap { generation, timeline: last.timeline, segment };
                 if stock.had_begun(history, last.start.max(start_lsn)) {
                     self.gaps.insert(gap);
-                } else if stock.expired_before.is_none()
+                } else if stock.expiry_marks.is_empty()
                     && backups.iter().all(|root| root.wal_ends().1.end <= end_lsn)
                 {
                     self.stranded.insert(gap);

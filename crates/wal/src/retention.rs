@@ -10,7 +10,7 @@ use pgformat::Lsn;
 use pgformat::wal::{Segment, segment_start};
 use quietio::Interrupt;
 use repo::expire::{Fate, Reason};
-use repo::{BackupId, Catalog, Repository, Root};
+use repo::{BackupId, Catalog, ExpiryMark, Repository, Root};
 use serde::Serialize;
 
 use crate::branch::Branches;
@@ -84,7 +84,8 @@ pub fn trim(repository: &Repository, trim: &Trim<'_>, interrupt: &Interrupt) -> 
         }
         let needed_from = ours().filter(|root| trim.keeps_wal_after(root)).map(first_segment).min();
         let is_superseded = Some(stock.generation) < newest_generation;
-        let end = stock.segments.keys().map(|segment| segment.end()).max().or(stock.expired_before);
+        let marked = stock.expiry_marks.iter().map(|mark| mark.before);
+        let end = stock.segments.keys().map(|segment| segment.end()).chain(marked).max();
         if let Some(cut) = needed_from.or(end.filter(|_| is_superseded)) {
             let is_needed = |held: &BTreeSet<BackupId>| {
                 ours().any(|root| held.contains(&root.id) && first_segment(root) < cut)
@@ -127,21 +128,22 @@ fn remove_before(
     let (archive, size) = (stock.archive, stock.cluster.wal_segment_size);
     let mut files = archive.list()?;
     files.retain(|file| Segment::parse(&file.name, size).is_some_and(|(it, _)| it.start < cut));
-    if files.is_empty() {
-        return Ok(());
-    }
-    let is_new_mark = !dry_run && stock.expired_before.is_none_or(|mark| mark < cut);
+    let segments = files.iter().filter_map(|file| Segment::parse(&file.name, size));
+    let timelines = segments.map(|(segment, _)| segment.timeline);
+    let Some(highest_timeline) = timelines.max() else { return Ok(()) };
+    let mark = ExpiryMark { before: cut, highest_timeline };
+    let is_new_mark = !dry_run && !stock.expiry_marks.iter().any(|earlier| earlier.covers(mark));
     let mut is_marked = false;
     if is_new_mark {
         // A full disk has no room for it yet, nor for a restore's lease.
-        match archive.mark_expired(cut) {
+        match archive.mark_expired(mark) {
             Err(error) if error.is_out_of_space() => {}
             outcome => is_marked = outcome.map(|()| true)?,
         }
     }
     if stock.repository.leased_backups()?.is_none_or(|held| is_needed(&held)) {
         if is_marked {
-            archive.unmark_expired(cut)?;
+            archive.unmark_expired(mark)?;
         }
         return Ok(());
     }
@@ -155,8 +157,8 @@ fn remove_before(
         trimmed.freed_bytes += file.size;
     }
     if is_new_mark {
-        archive.mark_expired(cut)?;
-        let older = archive.expiry_marks()?.into_iter().filter(|&mark| mark < cut);
+        archive.mark_expired(mark)?;
+        let older = archive.expiry_marks()?.into_iter().filter(|&it| it != mark && mark.covers(it));
         older.into_iter().try_for_each(|mark| archive.unmark_expired(mark))?;
     }
     Ok(())

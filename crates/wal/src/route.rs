@@ -153,8 +153,9 @@ impl Search<'_> {
         let Outcome::Ended(ending, last) = attempt.outcome else {
             return Err(self.miss(&attempt)?);
         };
+        let will_stream = wish.standby && !wish.must_stop;
         match ending {
-            Ending::Gap(segment) if wish.standby => observer.warn(&format!(
+            Ending::Gap(segment) if will_stream => observer.warn(&format!(
                 "the archive lacks {segment}, so the standby must get that from its primary"
             )),
             Ending::Gap(_) => return Err(self.miss(&attempt)?),
@@ -169,15 +170,14 @@ impl Search<'_> {
             .filter(|_| ending != Ending::Unconnected || wish.backup.is_none())
         {
             let problem = format!("the last commits may be only in a receiver's ring, and {ring}");
-            if !wish.accept_loss && !wish.standby {
+            if !wish.accept_loss && !will_stream {
                 let hint = "restore on that host as a user who can read it, or copy the file to that path here, or \
                             give --accept-loss to go without those commits";
                 return Err(Error::refused(problem, hint));
             }
             observer.warn(&problem);
         }
-        let reached =
-            last.last_commit.into_iter().chain(attempt.root.map(|root| root.stopped_at)).max();
+        let reached = attempt.moment();
         for other in self.branches.all.iter().filter(|it| it.timeline() != branch.timeline()) {
             if let Some(time) = other.last_commit(stock)?.filter(|&time| Some(time) > reached) {
                 observer.warn(&format!(
@@ -193,36 +193,42 @@ impl Search<'_> {
     }
 
     /// After a recovery to an earlier time, the hours in between are only on the older timeline.
-    fn live_at_the_time(
+    fn live_at_the_time<'b>(
         &self,
-        preferred: &Branch<'_>,
-        first: Attempt<'_>,
-        others: &[&Branch<'_>],
+        preferred: &Branch<'b>,
+        first: Attempt<'b>,
+        others: &[&Branch<'b>],
     ) -> Result<Route> {
-        let mut best =
-            first.reached().map(|mark| (mark, self.route(preferred, &first, mark, true)));
-        let mut is_settled = first.is_settled;
+        let mut attempts = vec![(preferred, first)];
         for branch in others {
-            if is_settled {
+            let latest = attempts.iter().map(|(_, it)| it.moment()).max().flatten();
+            if attempts.iter().any(|(_, it)| it.is_settled && it.moment() == latest) {
                 break;
             }
-            let attempt = seek::along(&self.walk, branch, self.wish)?;
-            let mark = match attempt.outcome {
-                // A later timeline has shown that the time is not in the future.
-                Outcome::Ended(Ending::Tip, last) if best.is_some() => Some(last),
-                _ => attempt.reached(),
-            };
-            let moment = |mark: &Mark| mark.last_commit;
-            if let Some(mark) =
-                mark.filter(|mark| best.as_ref().is_none_or(|best| moment(mark) > moment(&best.0)))
+            attempts.push((branch, seek::along(&self.walk, branch, self.wish)?));
+        }
+        // One timeline that passes the time shows that it is not in the future of the others.
+        let is_past = attempts.iter().any(|(_, attempt)| attempt.reached().is_some());
+        let candidates =
+            attempts.iter().rev().filter_map(|(branch, attempt)| match attempt.outcome {
+                Outcome::Ended(Ending::Tip, last) if is_past => Some((branch, attempt, last)),
+                _ => Some((branch, attempt, attempt.reached()?)),
+            });
+        let Some((branch, best, mark)) = candidates.max_by_key(|(_, attempt, _)| attempt.moment())
+        else {
+            return Err(self.miss(&attempts[0].1)?);
+        };
+        for (_, other) in &attempts {
+            if let Outcome::Ended(Ending::Gap(segment), _) = other.outcome
+                && other.moment() >= best.moment()
+                && !branch.history.includes(segment.timeline, segment.end())
+                && (!best.is_settled || other.moment() > best.moment())
             {
-                best = Some((mark, self.route(branch, &attempt, mark, true)));
-                is_settled = attempt.is_settled;
+                return Err(self.miss(other)?);
             }
         }
-        let Some((mark, route)) = best else { return Err(self.miss(&first)?) };
         self.note_detour(preferred, mark);
-        Ok(route)
+        Ok(self.route(branch, best, mark, true))
     }
 
     fn first_to_reach(
@@ -297,7 +303,7 @@ impl Search<'_> {
         let (problem, advice) = match (ending, target) {
             (Ending::Gap(segment), _) => (
                 format!("{target} cannot be reached: the archive has a gap in {segment}, and before it {last_commit}"),
-                format!("--target-lsn {} recovers everything before the gap", last.lsn),
+                format!("--target-lsn {} recovers everything before the gap", last.end),
             ),
             (_, Target::Xid(_) | Target::Name(_)) => (
                 format!("{target} is not in the WAL that follows the backups"),

@@ -113,8 +113,9 @@ impl Spool {
         }
     }
 
+    /// An earlier prefetcher, whose folder was cleared, must not take this one's file for its own.
     pub fn unfinished_path(&self, segment: Segment) -> PathBuf {
-        self.folder.join(format!("{segment}.new"))
+        self.folder.join(format!("{segment}.new-{}", std::process::id()))
     }
 
     pub fn keep(&self, segment: Segment) -> Result<()> {

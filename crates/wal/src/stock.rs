@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use pgformat::control::ControlFile;
 use pgformat::wal::{History, Segment, SegmentHeader, WalReader, parse_history_name};
 use pgformat::{Lsn, Timeline};
-use repo::{Archive, ClusterIdentity, Decoder, FRAME_BYTES, Repository, WalFile};
+use repo::{Archive, ClusterIdentity, Decoder, ExpiryMark, FRAME_BYTES, Repository, WalFile};
 
 use crate::rings::{LostRing, Runs};
 use crate::{Error, Result};
@@ -23,7 +23,7 @@ pub(crate) struct Stock<'r> {
     /// Those with any bytes, and whether they are stored whole.
     pub segments: BTreeMap<Segment, bool>,
     pub histories: BTreeSet<Timeline>,
-    pub expired_before: Option<Lsn>,
+    pub expiry_marks: Vec<ExpiryMark>,
     pub lost_rings: Vec<LostRing>,
     pub runs: Runs,
 }
@@ -96,9 +96,9 @@ impl<'r> Stock<'r> {
                 _ => histories.extend(parse_history_name(&file.name)),
             }
         }
-        let expired_before = archive.expiry_marks()?.pop();
+        let expiry_marks = archive.expiry_marks()?;
         // What an interrupted expiry left has holes.
-        segments.retain(|segment, _| expired_before.is_none_or(|mark| segment.start >= mark));
+        segments.retain(|it, _| Some(it.start) >= expired_before(&expiry_marks, it.timeline));
         let (cluster, lost_rings) = (cluster.clone(), Vec::new());
         Ok(Stock {
             repository,
@@ -107,7 +107,7 @@ impl<'r> Stock<'r> {
             cluster,
             segments,
             histories,
-            expired_before,
+            expiry_marks,
             lost_rings,
             runs,
         })
@@ -137,10 +137,19 @@ impl<'r> Stock<'r> {
     /// Whether the archive was meant to have the WAL from `position`: it had begun by then, and
     /// that part has not expired.
     pub fn had_begun(&self, history: &History, position: Lsn) -> bool {
-        match self.expired_before {
+        match expired_before(&self.expiry_marks, self.segment_at(history, position).timeline) {
             Some(mark) => mark <= position,
             None => self.along(history).any(|segment| segment.start <= position),
         }
+    }
+
+    /// The first segment of each gap on the way from `start` to `end`.
+    pub fn gaps(&self, history: &History, start: Lsn, end: Lsn) -> Vec<Segment> {
+        let is_whole = |segment: &Segment| self.segments.get(segment) == Some(&true);
+        let after_whole = (self.along(history).filter(is_whole).map(|segment| segment.end()))
+            .filter(|&position| position > start);
+        let firsts = [start].into_iter().chain(after_whole).map(|it| self.segment_at(history, it));
+        firsts.filter(|segment| segment.start < end && !is_whole(segment)).collect()
     }
 
     /// As much of a segment as there is.
@@ -218,6 +227,10 @@ impl<'r> Stock<'r> {
     pub fn damaged(&self, segment: Segment, problem: impl Into<String>) -> Error {
         repo::Error::damaged(self.archive.object_of(&segment.to_string()), problem).into()
     }
+}
+
+fn expired_before(marks: &[ExpiryMark], timeline: Timeline) -> Option<Lsn> {
+    marks.iter().filter(|mark| timeline <= mark.highest_timeline).map(|mark| mark.before).max()
 }
 
 fn is_part(suffix: &str) -> bool {

@@ -82,10 +82,14 @@ trait Sink {
     fn flush(&mut self) -> Result<()>;
 }
 
-/// Where a sink's own WAL ends, and where it would like to begin if it has none.
-#[derive(Default, Clone, Copy)]
+/// Where a sink would like the stream to begin.
+#[derive(Default)]
 struct Resume {
+    /// Where its WAL ends.
     own: Option<Segment>,
+    /// Worth trying before that: its gaps, and its last segment, to compare with the server's.
+    earlier: Vec<Segment>,
+    /// For a sink that has no WAL.
     wanted: Option<Lsn>,
 }
 

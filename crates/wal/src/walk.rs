@@ -170,10 +170,12 @@ impl Walk<'_> {
     fn steps_through(&self, branch: &Branch<'_>, wanted: Segment, stop: Lsn) -> Result<Vec<Step>> {
         let (stock, history) = (self.stock, &branch.history);
         let (mut best, mut has_hole) = (None::<(Content, Segment, usize)>, false);
+        let mut end = wanted.end();
         // The timelines that share this segment, newest first. An ancestor counts up to its end.
         for span in history.spans.iter().rev().filter(|span| span.timeline <= wanted.timeline) {
             let segment = Segment { timeline: span.timeline, ..wanted };
-            let share = span.end.min(segment.end()).0.saturating_sub(segment.start.0) as usize;
+            end = end.min(span.end);
+            let share = end.0.saturating_sub(segment.start.0) as usize;
             let so_far = best.as_ref().map_or(0, |best| best.2);
             if share > so_far
                 && let Some(content) = stock.read(segment)?

@@ -38,3 +38,4 @@ mod wal_expiry;
 mod wal_folder;
 mod wal_stream;
 mod wal_targets;
+mod wal_timelines;

@@ -7,8 +7,8 @@ use testkit::{Cluster, Disk, Filesystem, MAJORS, can_mount, give_to_server_user,
 
 use crate::harness::{
     Invocation, Repo, SEGMENT_BYTES, add_table, archive_segment, assert_matches,
-    assert_recovery_fails, flip_bit, mark, marks, pgquiet, start_with_marks, switch_segment, wal,
-    with_small_segments,
+    assert_recovery_fails, copy_tree, flip_bit, mark, marks, pgquiet, start_with_marks,
+    switch_segment, wal, with_small_segments,
 };
 
 /// A server whose archiver never gets anything done, with this many segments waiting.
@@ -163,11 +163,17 @@ fn a_restore_command_written_by_hand_recovers_and_stops_at_a_gap() {
         copy.configure("archive_mode", "off");
         directory
     };
-    let (first, second) = (copy(), copy());
+    let (first, second, third) = (copy(), copy(), copy());
     let names: Vec<_> = (1..=3).map(|id| (mark(&source, id), archive_segment(&source)).1).collect();
     assert_eq!(marks(&Cluster::recover(&first)), "1 2 3");
     fs::remove_file(repo.archived(&names[1])).unwrap();
     assert_recovery_fails(&second, "later WAL");
+    // As in a snapshot, which has old segments under the names that come next.
+    copy_tree(
+        &source.data_dir().join("pg_wal").join(&names[2]),
+        &third.join("pg_wal").join(&names[1]),
+    );
+    assert_recovery_fails(&third, "later WAL");
 }
 
 #[test]

@@ -8,9 +8,9 @@ use rustix::process::Signal;
 use testkit::{Cluster, Disk, Filesystem, can_mount, wait_until};
 
 use crate::harness::{
-    Committers, Repo, Running, add_table, assert_has_commits, assert_recovery_fails,
-    await_synchronous, copy_tree, mark, marks, start_with_marks, switch_segment,
-    with_small_segments,
+    Committers, Repo, Running, add_table, archive_segment, assert_has_commits,
+    assert_recovery_fails, await_synchronous, copy_tree, mark, marks, start_with_marks,
+    switch_segment, with_small_segments,
 };
 
 fn streamed_cluster(repo: &Repo, major: u32, arguments: &[&str]) -> (Cluster, Running) {
@@ -159,13 +159,41 @@ fn streaming_and_archiving_share_a_repository() {
     let mut source = repo.archived_cluster();
     let receiver = repo.synchronous_receiver(&source, &["--json"]);
     add_table(&source, "items", 4);
-    crate::harness::archive_segment(&source);
+    archive_segment(&source);
     mark(&source, 1);
     assert_eq!(source.sql("SELECT failed_count FROM pg_stat_archiver"), "0");
     source.kill();
     stop(receiver);
     assert_eq!(marks(&repo.recovered(&[])), "1");
     repo.command("verify").succeeds();
+}
+
+#[test]
+fn a_gap_is_filled_while_the_server_has_the_wal() {
+    let repo = Repo::new();
+    let source = start_with_marks(repo.archiving().setting("wal_keep_size", "1GB"));
+    repo.backup(&source).succeeds();
+    let segments = [1, 2, 3].map(|id| (mark(&source, id), archive_segment(&source)).1);
+    fs::remove_file(repo.archived(&segments[1])).unwrap();
+    let receiver = repo.synchronous_receiver(&source, &["--json"]);
+    mark(&source, 4);
+    stop(receiver);
+    assert_eq!(marks(&repo.recovered(&[])), "1 2 3 4");
+}
+
+#[test]
+fn a_ring_that_was_copied_elsewhere_is_read_there() {
+    let repo = Repo::new();
+    let (old, new) = (repo.unused_path(), repo.unused_path());
+    let (source, receiver) = streamed_cluster(&repo, 18, &["--ring", old.to_str().unwrap()]);
+    receiver.kill();
+    copy_tree(&old, &new);
+    source.wait_for("SELECT NOT active FROM pg_replication_slots");
+    let arguments = ["--store-interval=1h", "--ring", new.to_str().unwrap()];
+    let receiver = repo.synchronous_receiver(&source, &arguments);
+    mark(&source, 1);
+    receiver.kill();
+    assert_eq!(marks(&repo.recovered(&[])), "1");
 }
 
 #[test]
@@ -211,6 +239,10 @@ fn a_server_that_went_another_way_or_wants_remote_apply_is_refused() {
     let mut twin = Cluster::adopt(twin);
     twin.start();
     mark(&twin, 2);
+    repo.receiver(&twin).fails_with(&["differs from what was received"]);
+    let whole = source.data_dir().join("pg_wal").join(switch_segment(&source));
+    repo.wal("push").arg(whole).succeeds();
+    switch_segment(&twin);
     repo.receiver(&twin).fails_with(&["differs from what was received"]);
     source.sql("ALTER SYSTEM SET synchronous_commit = remote_apply; SELECT pg_reload_conf()");
     wait_until("it has reloaded", || source.sql("SHOW synchronous_commit") == "remote_apply");

@@ -5,8 +5,8 @@ use std::fs;
 use testkit::{Cluster, MAJORS};
 
 use crate::harness::{
-    Committers, Repo, add_tablespace, archive_segment, assert_has_commits, flip_bit, id_of, mark,
-    marks, recover, start_with_marks, with_small_segments,
+    Repo, add_tablespace, archive_segment, flip_bit, id_of, mark, marks, recover, start_with_marks,
+    with_small_segments,
 };
 
 #[test]
@@ -77,6 +77,7 @@ fn a_target_that_cannot_be_reached_is_explained_before_any_write() {
     fs::remove_file(repo.archived(&lost)).unwrap();
     repo.command("verify").exits(3).assert_prints(&["GAP", &lost]);
     repo.refuses(&["--target-time", &third], &["gap", &lost]);
+    repo.refuses(&["--standby", "--target-action", "promote"], &["gap", &lost]);
     let refusal = repo.restore(&repo.unused_path()).fails_with(&["gap", &lost, "timeline 1: "]);
     let advised = refusal.stderr.split_once("--target-lsn ").unwrap().1.split(' ').next().unwrap();
     assert_eq!(marks(&repo.recovered(&["--target-lsn", advised])), "1 2");
@@ -94,106 +95,13 @@ fn a_target_that_cannot_be_reached_is_explained_before_any_write() {
 }
 
 #[test]
-fn a_time_is_looked_for_on_the_timeline_that_was_live_then() {
-    let repo = Repo::new();
-    let mut source = repo.archived_cluster();
-    let before = mark(&source, 1);
-    let abandoned = mark(&source, 2);
-    let end_of_first = mark(&source, 3);
-    archive_segment(&source);
-    repo.backup(&source).succeeds();
-    source.stop();
-
-    let second = repo.recovered(&["--target-time", &before, "--archive"]);
-    let on_second = mark(&second, 20);
-    mark(&second, 21);
-    archive_segment(&second);
-    for (target, expected) in [
-        (&[][..], "1 20 21"),
-        (&["--target-time", &on_second], "1 20"),
-        (&["--target-time", &abandoned], "1 2"),
-        (&["--target-time", &end_of_first], "1 2 3"),
-        (&["--target-time", &abandoned, "--target-timeline", "2"], "1"),
-        (&["--target-timeline", "1"], "1 2 3"),
-    ] {
-        let restored = repo.recovered(target);
-        assert_eq!((marks(&restored).as_str(), restored.timeline()), (expected, 3), "{target:?}");
-    }
-    repo.command("list").succeeds().assert_prints(&["timeline 1: ", "timeline 2: "]);
-
-    // The newest backup is on the timeline that was left, so the older one must stay.
-    repo.command("expire")
-        .args(&["--keep-last", "1"])
-        .succeeds()
-        .assert_prints(&["WAL that is kept"]);
-    assert_eq!(marks(&repo.recovered(&[])), "1 20 21");
-    fs::remove_file(repo.archived("00000002.history")).unwrap();
-    repo.restore(&repo.unused_path()).exits(3).assert_tells(&["00000002.history is missing"]);
-}
-
-#[test]
-fn a_timeline_with_no_segment_yet_ends_at_its_fork() {
+fn a_time_that_a_later_backup_shows_to_be_idle_can_be_reached() {
     let repo = Repo::new();
     let source = repo.archived_cluster();
-    let before = mark(&source, 1);
-    mark(&source, 2);
-    archive_segment(&source);
-    let mut second = repo.recovered(&["--target-time", &before, "--archive"]);
-    testkit::wait_until("the history is archived", || repo.archived("00000002.history").exists());
-    second.kill();
-    let directory = repo.unused_path();
-    repo.restore(&directory).succeeds().assert_tells(&["timeline 1 has commits up to"]);
-    assert_eq!(marks(&recover(&directory)), "1");
-}
-
-#[test]
-fn a_trial_restore_that_archived_does_not_take_over_latest() {
-    let repo = Repo::new();
-    let source = repo.archived_cluster();
-    let trial = repo.recovered(&["--archive"]);
-    mark(&trial, 99);
-    archive_segment(&trial);
-    mark(&source, 1);
+    let time = mark(&source, 1);
     repo.backup(&source).succeeds();
-    mark(&source, 2);
     archive_segment(&source);
-    assert_eq!(marks(&repo.recovered(&[])), "1 2");
-}
-
-#[test]
-fn two_promotions_under_writes_always_recover_to_the_last_commit() {
-    let repo = Repo::new();
-    let mut primary = start_with_marks(repo.archiving().setting("wal_keep_size", "1GB"));
-    repo.backup(&primary).succeeds();
-    let (mut acknowledged, mut retired) = (Vec::new(), Vec::new());
-    for round in 1..=2 {
-        let standby = primary.standby();
-        let committers = Committers::start(&primary, round);
-        committers.wait_for(600);
-        acknowledged.extend(committers.stop());
-        archive_segment(&primary);
-        let doomed = Committers::start(&primary, round + 10);
-        doomed.wait_for(30);
-        standby.catch_up_with(&primary);
-        standby.promote();
-        // The old primary goes on past the fork, and archives that too.
-        doomed.wait_for(200);
-        drop(doomed.stop());
-        archive_segment(&primary);
-        primary.kill();
-        retired.push(std::mem::replace(&mut primary, standby));
-    }
-    let committers = Committers::start(&primary, 3);
-    committers.wait_for(600);
-    acknowledged.extend(committers.stop());
-    archive_segment(&primary);
-    for _ in 0..4 {
-        let restored = repo.recovered(&[]);
-        assert_has_commits(&restored, &acknowledged);
-        assert_eq!((restored.table_digests(), restored.timeline()), (primary.table_digests(), 4));
-        assert!(!restored.data_dir().join("pg_wal/pgquiet_prefetch").exists());
-    }
-    repo.command("verify").succeeds();
+    assert_eq!(marks(&repo.recovered(&["--target-time", &time])), "1");
 }
 
 #[test]
@@ -268,9 +176,8 @@ fn a_backup_that_the_archive_does_not_continue_restores_to_its_own_end() {
 
 #[test]
 fn the_target_of_each_event_recovers_what_it_destroyed() {
-    for (major, compression) in MAJORS.into_iter().zip(["on", "lz4", "off", "pglz", "zstd"]) {
+    for (major, compression) in MAJORS.into_iter().zip(["on", "off", "pglz", "lz4", "zstd"]) {
         let repo = Repo::new();
-        let compression = if major == 14 { "on" } else { compression };
         let source =
             start_with_marks(repo.archiving().major(major).setting("wal_compression", compression));
         source.sql(

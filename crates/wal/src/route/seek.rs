@@ -49,6 +49,12 @@ impl<'a> Attempt<'a> {
     pub fn reached(&self) -> Option<Mark> {
         if let Outcome::Reached(mark) = self.outcome { Some(mark) } else { None }
     }
+
+    /// The latest time at which its timeline is known to have been live, up to where it ended.
+    pub fn moment(&self) -> Option<Timestamp> {
+        let (Outcome::Reached(mark) | Outcome::Ended(_, mark)) = self.outcome else { return None };
+        mark.last_commit.max(self.root.map(|root| root.stopped_at))
+    }
 }
 
 /// Returns the first attempt that reaches the target, or else the one that tells most.
@@ -66,7 +72,16 @@ pub(super) fn along<'a>(walk: &Walk<'_>, branch: &Branch<'a>, wish: &Wish) -> Re
         let attempt = Seeker::new(wish, branch, root).run(walk, searched_from)?;
         let is_unplaced = matches!(wish.target, Target::Xid(_) | Target::Name(_));
         match attempt.outcome {
-            Outcome::Reached(_) => return Ok(attempt),
+            Outcome::Reached(_) => {
+                if let (Outcome::Ended(Ending::Gap(segment), _), Target::Name(_)) =
+                    (telling.outcome, &wish.target)
+                {
+                    walk.observer.warn(&format!(
+                        "a later restore point of this name may be hidden by the gap in {segment}"
+                    ));
+                }
+                return Ok(attempt);
+            }
             Outcome::Ended(..) if !is_unplaced => return Ok(attempt),
             Outcome::Ended(Ending::Gap(_), _) | Outcome::TooEarly => telling = attempt,
             Outcome::Ended(..) if telling.root.is_none() => telling = attempt,
@@ -126,9 +141,21 @@ impl<'w, 'a> Seeker<'w, 'a> {
             (None, Some(last), None, Target::Lsn(lsn)) if *lsn <= last.end => {
                 Outcome::Reached(last)
             }
+            (None, Some(last), None, Target::Time(time)) if self.covers(*time, last) => {
+                Outcome::Reached(self.quiet_point.unwrap_or(last))
+            }
             (None, Some(last), None, _) => Outcome::Ended(ending, last),
         };
         Ok(self.attempt)
+    }
+
+    /// Whether every commit up to `time` is known to come no later than `last`.
+    fn covers(&self, time: Timestamp, last: Mark) -> bool {
+        // A standby may have been behind when its backup ended.
+        let is_witness = |root: &&Root| {
+            !root.source.standby && root.stopped_at >= time && root.wal_ends().1.end <= last.end
+        };
+        last.last_commit == Some(time) || self.branch.backups.iter().any(is_witness)
     }
 
     /// Returns where to stop once that is known, which may be before any record.

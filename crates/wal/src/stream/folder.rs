@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender};
-use pgformat::Timeline;
 use pgformat::wal::{Segment, SegmentHeader, history_name};
+use pgformat::{Lsn, Timeline};
 use quietio::{Appender, WriteWindow};
 
 use super::session::Source;
@@ -42,10 +42,10 @@ struct Folder<'a> {
 pub(super) fn with_sink(
     wish: &InFolder,
     source: &Source,
-    receive: &mut dyn FnMut(&mut dyn Sink, Resume) -> Result<Ended>,
+    receive: &mut dyn FnMut(&mut dyn Sink, &Resume) -> Result<Ended>,
 ) -> Result<Ended> {
     let folder = Folder::open(wish, source.cluster.wal_segment_size)?;
-    let resume = Resume { own: folder.next_segment(source)?, wanted: None };
+    let resume = Resume { own: folder.next_segment(source)?, ..Resume::default() };
     let ((requests, asked), (filled, spares)) =
         (crossbeam_channel::unbounded(), crossbeam_channel::unbounded());
     let (finished, to_pack) = crossbeam_channel::unbounded();
@@ -58,7 +58,7 @@ pub(super) fn with_sink(
             scope.spawn(move || to_pack.iter().try_for_each(|segment| folder.pack(segment)));
         let _ = requests.send(());
         let outcome =
-            receive(&mut FolderSink { folder, requests, spares, finished, open: None }, resume);
+            receive(&mut FolderSink { folder, requests, spares, finished, open: None }, &resume);
         packer.join().expect("the packer does not panic").and(outcome)
     });
     let _ = fs::remove_file(wish.path.join(SPARE));
@@ -99,10 +99,14 @@ impl<'a> Folder<'a> {
             if packing.is_empty() || PACKED.contains(&packing) {
                 let has_size = || entry.metadata().is_ok_and(|it| it.len() == u64::from(self.size));
                 let is_whole = packing == suffix && (!packing.is_empty() || has_size());
-                last = last.max(Some((segment.start, segment.timeline, is_whole, entry.path())));
+                let Segment { start, timeline, .. } = segment;
+                // The old timeline may have run on past the fork.
+                let counts = source.history.span_of(timeline).is_none()
+                    || source.history.includes(timeline, Lsn(start.0 + 1));
+                last = last.max(Some((counts, start, timeline, is_whole, entry.path())));
             }
         }
-        let Some((start, timeline, is_whole, file)) = last else { return Ok(None) };
+        let Some((_, start, timeline, is_whole, file)) = last else { return Ok(None) };
         let mut first_bytes = [0; SegmentHeader::BYTES];
         let _ = File::open(&file).and_then(|mut file| file.read_exact(&mut first_bytes));
         let is_other = SegmentHeader::parse(&first_bytes).is_ok_and(|header| {

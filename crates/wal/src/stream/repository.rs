@@ -31,8 +31,8 @@ pub(super) struct Opened<'a> {
     publisher: Publisher<'a>,
     record: RingRecord,
     resume: Resume,
-    /// What is stored of the segment to go on from.
-    held: Vec<u8>,
+    /// The last segment, and what is stored of it.
+    held: Option<(Segment, Vec<u8>)>,
 }
 
 impl<'a> Opened<'a> {
@@ -53,27 +53,30 @@ impl<'a> Opened<'a> {
             publisher,
             record,
             resume: Resume::default(),
-            held: Vec::new(),
+            held: None,
         };
         opened.salvage(entries, generation, source)?;
 
         let stock = Stock::with_runs(repository, generation, cluster, Runs::default())?;
-        if let Some(last) = stock.along(&source.history).max_by_key(|it| (it.start, it.timeline)) {
-            stock.archive.make_durable(&last.to_string())?;
-            opened.resume.own = Some(match stock.read(last)? {
-                Some(Content::Stored(_)) => last.next(),
-                part => {
-                    opened.held = part.map_or(Ok(Vec::new()), Content::into_bytes)?;
-                    last
-                }
-            });
-        }
         let catalog = repository.catalog()?;
         let roots = catalog.backups.iter().filter_map(|listed| listed.root.as_ref());
         let mut ends =
             roots.filter(|root| root.generation == generation).map(|root| root.wal_ends().1);
         opened.resume.wanted =
             ends.rfind(|it| source.history.includes(it.timeline, it.end)).map(|it| it.end);
+        let Some(last) = stock.along(&source.history).max_by_key(|it| (it.start, it.timeline))
+        else {
+            return Ok(opened);
+        };
+        stock.archive.make_durable(&last.to_string())?;
+        let resume = &mut opened.resume;
+        resume.earlier =
+            stock.gaps(&source.history, resume.wanted.unwrap_or(last.start), last.start);
+        let held = stock.read(last)?.map_or(Ok(Vec::new()), Content::into_bytes)?;
+        let is_whole = held.len() == last.size as usize;
+        resume.earlier.extend(is_whole.then_some(last));
+        resume.own = Some(if is_whole { last.next() } else { last });
+        opened.held = Some((last, held));
         Ok(opened)
     }
 
@@ -120,7 +123,7 @@ impl<'a> Opened<'a> {
     pub fn with_sink(
         &self,
         interrupt: &Interrupt,
-        receive: &mut dyn FnMut(&mut dyn Sink, Resume) -> Result<Ended>,
+        receive: &mut dyn FnMut(&mut dyn Sink, &Resume) -> Result<Ended>,
     ) -> Result<Ended> {
         let archive = self.publisher.archive;
         archive.record_ring(&self.record)?;
@@ -138,7 +141,7 @@ impl<'a> Opened<'a> {
                 chunks,
                 pending: None,
             };
-            let outcome = receive(&mut sink, self.resume);
+            let outcome = receive(&mut sink, &self.resume);
             drop(closing);
             (outcome, thread.join().expect("the storer does not panic"))
         });
@@ -205,10 +208,11 @@ impl Sink for RingSink<'_> {
     }
 
     fn write(&mut self, segment: Segment, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
-        let Opened { ring, resume, held, .. } = self.opened;
-        if resume.own == Some(segment) && offset < held.len() {
+        let Opened { ring, held, .. } = self.opened;
+        if let Some((_, held)) = held.as_ref().filter(|it| it.0 == segment && offset < it.1.len()) {
             check_agreement(segment, &held[offset..], bytes)?;
-            if offset == 0 {
+            if offset == 0 && held.len() < segment.size as usize {
+                self.flush()?;
                 self.hand_over(Chunk { segment, bytes: held.clone(), ring_end: None });
             }
             let known = bytes.len().min(held.len() - offset);

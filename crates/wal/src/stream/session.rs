@@ -51,8 +51,9 @@ impl Receiver<'_> {
         self.report.connections += 1;
 
         let (interrupt, observer, mut ring) = (self.interrupt, self.observer, None);
-        let mut receive =
-            |sink: &mut dyn Sink, resume| self.follow(&mut replication, &source, sink, resume);
+        let mut receive = |sink: &mut dyn Sink, resume: &Resume| {
+            self.follow(&mut replication, &source, sink, resume)
+        };
         let outcome = match &options.destination {
             Destination::Folder(folder) => folder::with_sink(folder, &source, &mut receive),
             Destination::Repository(wish) => {
@@ -97,9 +98,10 @@ impl Receiver<'_> {
         replication: &mut Replication,
         source: &Source,
         sink: &mut dyn Sink,
-        resume: Resume,
+        resume: &Resume,
     ) -> Result<Ended> {
-        let mut segment = self.choose_start(replication, source, resume)?;
+        let own = resume.own.map(|own| on_the_way(own, &source.history));
+        let mut segment = self.choose_start(replication, source, resume, own)?;
         let (first, received_before) = (segment, self.report.received_bytes);
         loop {
             if let Some(text) = replication.timeline_history(segment.timeline)? {
@@ -115,11 +117,7 @@ impl Receiver<'_> {
                 Err(Error::Server(error)) if error.sqlstate() == Some(UNDEFINED_FILE) => {
                     // Had anything arrived, the next connection has to go on from it.
                     let has_begun = self.report.received_bytes > received_before;
-                    return if has_begun {
-                        Err(error.into())
-                    } else {
-                        self.pass_over(first, resume)
-                    };
+                    return if has_begun { Err(error.into()) } else { self.pass_over(first, own) };
                 }
                 Err(Error::Server(error))
                     if error.sqlstate() == Some(NOT_IN_PREREQUISITE_STATE) =>
@@ -133,28 +131,32 @@ impl Receiver<'_> {
         }
     }
 
-    fn pass_over(&mut self, missing: Segment, resume: Resume) -> Result<Ended> {
+    fn pass_over(&mut self, missing: Segment, own: Option<Segment>) -> Result<Ended> {
         let problem = format!("the server no longer has {missing}");
-        if resume.own.is_some_and(|own| own.start == missing.start) && !self.options.skip_gap {
+        if own.is_some_and(|own| own.start == missing.start) && !self.options.skip_gap {
             return Err(Error::refused(
                 format!("{problem}, which comes next, so the WAL would have a gap"),
                 "push that segment if another archive has it; or else run with --skip-gap, and take a new backup at once. \
                  A slot (--slot) keeps WAL while the receiver is away",
             ));
         }
-        self.observer.warn(&format!(
-            "{problem}, so no earlier backup leads to the WAL that follows; take a new backup"
-        ));
+        // The segment before the sink's end may have been wanted only to compare it.
+        if own != Some(missing.next()) {
+            self.observer.warn(&format!(
+                "{problem}, so no earlier backup leads to the WAL that follows; take a new backup"
+            ));
+        }
         self.oldest_available = missing.end();
         Ok(Ended::BeganTooEarly)
     }
 
-    /// From the sink's own end; else from the earliest of a backup's end, the slot and the present.
+    /// From the sink's own WAL; else from the earliest of a backup's end, the slot and the present.
     fn choose_start(
         &mut self,
         replication: &mut Replication,
         source: &Source,
-        resume: Resume,
+        resume: &Resume,
+        own: Option<Segment>,
     ) -> Result<Segment> {
         let mut kept_from = None;
         if let Some(slot) = &self.options.slot {
@@ -167,12 +169,9 @@ impl Receiver<'_> {
         }
         let (history, size) = (&source.history, source.cluster.wal_segment_size);
         let is_available = |start: &Lsn| *start >= self.oldest_available;
-        // An earlier timeline is followed to its end, which finishes its last file.
-        let own = resume.own.filter(|own| is_available(&own.start)).map(|own| {
-            let goes_on = history.includes(own.timeline, Lsn(own.start.0 + 1));
-            let fork = history.span_of(own.timeline).map_or(own.start, |span| span.end);
-            if goes_on { own } else { history.segment_at(fork.min(own.start), size) }
-        });
+        let starts = resume.earlier.iter().copied().chain(own);
+        let own =
+            starts.filter(|it| is_available(&it.start)).min_by_key(|it| (it.start, it.timeline));
         let others =
             [resume.wanted, kept_from.flatten()].into_iter().flatten().filter(is_available);
         let position = others.fold(replication.position, Lsn::min);
@@ -299,5 +298,14 @@ impl Receiver<'_> {
         progress.reported_at = Some(Instant::now());
         let sent = stream.report(progress.durable.0, counts.then_some(progress.durable.0));
         Ok(sent.map_err(cluster::Error::server(ACTION))?)
+    }
+}
+
+/// An earlier timeline is followed to its end, which finishes its last file, but not past that.
+fn on_the_way(segment: Segment, history: &History) -> Segment {
+    let fork = history.span_of(segment.timeline).map_or(segment.start, |span| span.end);
+    match history.includes(segment.timeline, Lsn(segment.start.0 + 1)) {
+        true => segment,
+        false => history.segment_at(fork.min(segment.start), segment.size),
     }
 }
