@@ -119,7 +119,7 @@ impl<'a> Copier<'a> {
     fn plan(&self, Opened { file, earlier }: Opened, piece: Piece) -> Result<Task> {
         let all = SlotSet::of(0..piece.slots());
         let (inheritance, unnamed) = Default::default();
-        let mut task = Task { file, piece, inheritance, unnamed, to_read: all };
+        let mut task = Task { file, piece, inheritance, unnamed, to_read: all, known: Vec::new() };
         let Some((parent, (earlier_size, map))) = self.parent.zip(earlier.as_deref()) else {
             return Ok(task);
         };

@@ -21,12 +21,16 @@ pub struct Task {
     pub unnamed: SlotSet,
     /// All but some of `unnamed`.
     pub to_read: SlotSet,
+    /// The parent's digests, for a server that can leave out the slots which still have them.
+    /// There are none unless the whole piece is read.
+    pub known: Vec<Digest>,
 }
 
 impl Task {
     /// In the order in which a worker reads them.
     pub fn ranges(&self) -> impl Iterator<Item = Range> {
         self.byte_runs().map(|bytes| Range {
+            known: self.known.clone(),
             file: Arc::clone(&self.file),
             offset: self.piece.offset + bytes.start as u64,
             length: bytes.len(),

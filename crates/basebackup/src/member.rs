@@ -90,7 +90,7 @@ impl Member {
 
     /// What a piece is made of: bytes that are known already, and then ranges of the server's file.
     pub fn plan(&self, file: &Arc<OpenFile>, piece: Piece) -> (&[u8], Vec<Range>) {
-        let range = |offset, length| Range { file: Arc::clone(file), offset, length };
+        let range = |offset, length| Range::of(file, offset, length);
         let Some(Excerpt { header, blocks, block_bytes }) = &self.excerpt else {
             return (&[], vec![range(piece.offset, piece.length)]);
         };

@@ -77,6 +77,15 @@ impl Error {
         }
     }
 
+    /// The disk, or the filesystem's own checks, would not give the bytes.
+    pub fn is_media_error(&self) -> bool {
+        match self {
+            Error::File { cause, .. } => quietio::is_media_error(cause),
+            // The server has no code for a filesystem's own complaints, and calls those internal.
+            other => matches!(other.sqlstate(), Some("58030" | "XX000" | "XX001")),
+        }
+    }
+
     /// The code with which the server refused, if it did.
     pub fn sqlstate(&self) -> Option<&str> {
         match self {

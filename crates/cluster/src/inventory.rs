@@ -46,21 +46,32 @@ pub struct Inventory {
     pub warnings: Vec<String>,
 }
 
+/// Which files to list.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Backup,
+    /// The folders that hold relations, with the unlogged ones.
+    Relations,
+}
+
 enum Choice {
     EmptyDirectory,
     Tablespace(u32),
     Entry,
 }
 
-/// Of the names in the folder `path`, those that a backup takes: in order, each with its path.
-fn choose(path: &[u8], mut names: Vec<OsString>) -> Vec<(OsString, Vec<u8>, Choice)> {
+/// Of the names in the folder `path`, those in `scope`: in order, each with its path.
+fn choose(path: &[u8], mut names: Vec<OsString>, scope: Scope) -> Vec<(OsString, Vec<u8>, Choice)> {
+    if scope == Scope::Relations && path.is_empty() {
+        names.retain(|name| ["base", "global", TABLESPACE_LINKS].iter().any(|it| name == it));
+    }
     names.sort();
     let child = |name: &OsString| match path {
         [] => name.as_bytes().to_vec(),
         _ => [path, b"/", name.as_bytes()].concat(),
     };
     let unlogged: HashSet<_> = (names.iter().filter_map(|name| RelationFile::parse(&child(name))))
-        .filter(|file| file.fork == Fork::Init)
+        .filter(|file| file.fork == Fork::Init && scope == Scope::Backup)
         .map(|file| file.relation)
         .collect();
     let decide = |name: OsString| {
@@ -98,6 +109,7 @@ fn unless_vanished<T>(
 }
 
 struct Walk<'a> {
+    scope: Scope,
     version_directory: &'a str,
     interrupt: &'a Interrupt,
     /// Directories that must not be copied under whatever other name they have.
@@ -112,6 +124,7 @@ impl Inventory {
     pub fn take(
         root: &Path,
         version_directory: &str,
+        scope: Scope,
         avoid: Option<&Path>,
         interrupt: &Interrupt,
     ) -> Result<Self> {
@@ -125,6 +138,7 @@ impl Inventory {
             .filter_map(|path| fs::metadata(path).ok().as_ref().map(inode))
             .collect();
         let mut walk = Walk {
+            scope,
             version_directory,
             interrupt,
             copied_elsewhere,
@@ -148,7 +162,7 @@ impl Walk<'_> {
             .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
         let names = unless_vanished(names, "list", location)?.unwrap_or_default();
         self.ancestors.push(inode(metadata));
-        for (name, child, choice) in choose(path, names) {
+        for (name, child, choice) in choose(path, names, self.scope) {
             self.interrupt.check()?;
             let location = location.join(name);
             match choice {

@@ -1,25 +1,32 @@
 //! A live server: the backup session, replication, and the files of its data directory.
 //! Nothing here writes to the cluster, beyond the replication slots that it is asked for.
 
+mod catalog;
 mod configuration;
 mod directory;
 mod error;
+mod extension;
 mod inventory;
 mod links;
+mod postmaster;
 mod privileges;
 mod pulse;
 mod remote;
 mod replication;
 mod server;
 mod session;
+mod writers;
 
+pub use catalog::{Catalog, Database, Relation, Relations};
 pub use configuration::{Configuration, SOURCE_CONFIGURATION};
 pub use directory::{DataDirectory, Directory, Status};
 pub use error::{Error, Result};
-pub use inventory::{Inventory, Item};
+pub use extension::{Extension, PageState, RangeStates};
+pub use inventory::{Inventory, Item, Scope};
 pub use pgclient::{Answer, BaseBackup, CopyBytes, Delivery, Message, Target, WalStream, Warnings};
+pub use postmaster::Postmaster;
 pub use privileges::{Need, Privileges};
 pub use remote::{Reading, RemoteDirectory};
 pub use replication::{Replication, needs_password, quote_literal};
-pub use server::{Locations, RelationName, Server, Summarizer};
+pub use server::{Locations, Server, Summarizer};
 pub use session::{Session, Stopped, temporary_slot_name};

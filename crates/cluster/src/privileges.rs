@@ -16,18 +16,20 @@ pub enum Need {
     Settings,
     StartAndStop,
     ReadFiles,
+    /// Seeing what the server's own processes wait for.
+    Activity,
 }
 
 pub struct Privileges {
     /// Both are quoted for SQL.
     pub role: String,
     database: String,
+    is_wal_minimal: bool,
     /// Each with the statement that grants it.
     missing: Vec<(Need, String)>,
 }
 
 impl Server {
-    /// Also refuses a server that no role could back up.
     pub fn privileges(&mut self) -> Result<Privileges> {
         let start_and_stop = if self.major.0 >= 15 {
             ["pg_backup_start(text, boolean)", "pg_backup_stop(boolean)"]
@@ -36,38 +38,41 @@ impl Server {
         };
         let functions = [&start_and_stop[..], &FILE_FUNCTIONS].concat();
         let sql = "SELECT current_setting('wal_level') = 'minimal', quote_ident(current_user), quote_ident(current_database()),
-                rolsuper OR rolreplication, pg_has_role('pg_read_all_settings', 'USAGE'),
+                rolsuper OR rolreplication, pg_has_role('pg_read_all_settings', 'USAGE'), pg_has_role('pg_read_all_stats', 'USAGE'),
                 has_function_privilege($1, 'EXECUTE'), has_function_privilege($2, 'EXECUTE'), has_function_privilege($3, 'EXECUTE'),
                 has_function_privilege($4, 'EXECUTE'), has_function_privilege($5, 'EXECUTE')
             FROM pg_roles WHERE rolname = current_user";
-        let (minimal, role, database, held) = attempt("check the role's privileges", || {
-            let row = self.connection.query(sql, &functions)?.only()?;
-            let held = (3..10).map(|column| row.flag(column)).collect::<pgclient::Result<Vec<_>>>();
-            Ok((row.flag(0)?, row.text(1)?, row.text(2)?, held?))
-        })?;
-        if minimal {
-            return Err(Error::Unfit {
-                problem: "wal_level is minimal, which leaves out WAL that an online backup needs"
-                    .into(),
-                hint: "set wal_level = replica and max_wal_senders above 0, and restart the server",
-            });
-        }
+        let (is_wal_minimal, role, database, held) =
+            attempt("check the role's privileges", || {
+                let row = self.connection.query(sql, &functions)?.only()?;
+                let held =
+                    (3..11).map(|column| row.flag(column)).collect::<pgclient::Result<Vec<_>>>();
+                Ok((row.flag(0)?, row.text(1)?, row.text(2)?, held?))
+            })?;
         let execute = |need, name| (need, format!("GRANT EXECUTE ON FUNCTION {name} TO {role};"));
         let all = [
             (Need::Replication, format!("ALTER ROLE {role} REPLICATION;")),
             (Need::Settings, format!("GRANT pg_read_all_settings TO {role};")),
+            (Need::Activity, format!("GRANT pg_read_all_stats TO {role};")),
         ]
         .into_iter()
         .chain(start_and_stop.map(|name| execute(Need::StartAndStop, name)))
         .chain(FILE_FUNCTIONS.map(|name| execute(Need::ReadFiles, name)));
         let missing = all.zip(held).filter(|(_, held)| !held).map(|(grant, _)| grant).collect();
-        Ok(Privileges { role, database, missing })
+        Ok(Privileges { role, database, is_wal_minimal, missing })
     }
 }
 
 impl Privileges {
     /// Names all that is missing at once, so that one round of grants is enough.
     pub fn require(&self, needs: &[Need]) -> Result<()> {
+        if self.is_wal_minimal && needs.contains(&Need::Replication) {
+            return Err(Error::Unfit {
+                problem: "wal_level is minimal, which leaves out WAL that an online backup needs"
+                    .into(),
+                hint: "set wal_level = replica and max_wal_senders above 0, and restart the server",
+            });
+        }
         let missing = self.missing.iter().filter(|(need, _)| needs.contains(need));
         let grants: Vec<_> = missing.map(|(_, grant)| format!("  {grant}")).collect();
         if grants.is_empty() {

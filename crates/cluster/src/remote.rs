@@ -1,16 +1,17 @@
 //! The data directory as the server's own file functions show it.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CStr, OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use pgclient::{Answer, Pipeline};
+use quietio::Observer;
 
 use crate::error::attempt;
 use crate::links::{Links, Promise};
-use crate::{Directory, Error, Result, Session, Status, server};
+use crate::{Directory, Error, Extension, Result, Server, Status, server};
 
 /// Turns the bytes `wanted` into a path. No parameter can carry a name that is invalid in the
 /// database's encoding, so any unusual one is taken from the listings that lead to it.
@@ -21,6 +22,8 @@ const PATH: &str = "CASE WHEN octet_length(encode(wanted, 'escape')) = octet_len
             SELECT path || '/' || name FROM walk, pg_ls_dir(nullif(path, CASE WHEN textsend(path) = './' || wanted THEN path END), true, false) AS name
             WHERE position(textsend(path || '/' || name || '/') IN './' || wanted || '/') = 1)
         SELECT path FROM walk WHERE textsend(path) = './' || wanted) END";
+const CACHE_NOTE: &str = "the server reads its own files, so they pass through its page cache and may displace what is \
+                          there; the pgquiet extension avoids that, as does running on the database host";
 const STATUS: &str = "isdir, size, extract(epoch FROM modification)::bigint";
 
 const FIRST_READ_BYTES: usize = 256 << 10;
@@ -30,6 +33,7 @@ const INSUFFICIENT_PRIVILEGE: &str = "42501";
 
 pub struct RemoteDirectory {
     links: Links,
+    pub has_extension: bool,
     /// Quoted for SQL.
     role: String,
 }
@@ -59,6 +63,11 @@ fn bytea(path: &[u8]) -> String {
     format!("\\x{}", hex::encode(path))
 }
 
+/// Of an array.
+fn element(bytes: &[u8]) -> String {
+    format!("\\{}", bytea(bytes))
+}
+
 fn status(answer: &Answer, row: usize) -> Option<Status> {
     let number = |column| Some(i64::from_be_bytes(answer.value(row, column)?.try_into().ok()?));
     Some(Status {
@@ -69,15 +78,23 @@ fn status(answer: &Answer, row: usize) -> Option<Status> {
 }
 
 impl RemoteDirectory {
-    /// Every connection, now and after a loss, proves that it reached the session's server, and not
-    /// a standby or a copy with the same system identifier: only there is the session's slot.
-    pub fn of_session(session: &Session, role: &str, connections: usize) -> Result<Self> {
+    /// Every connection, now and after a loss, proves that it reached `server`, and not a standby or
+    /// a copy with the same system identifier: none of those started in the same microsecond.
+    pub fn open(
+        server: &mut Server,
+        role: &str,
+        extension: Option<&Extension>,
+        wanted_connections: usize,
+        observer: &dyn Observer,
+    ) -> Result<Self> {
+        // The database's own users need some too.
+        let spare = usize::try_from(server.free_connections()? / 2).unwrap_or(0);
         // Pacing knows our own connections by this name.
-        let target = session.server.target.clone().with(c"application_name", "pgquiet");
-        let (interrupt, slot) = (session.server.interrupt.clone(), session.slot_folder());
+        let target = server.target.clone().with(c"application_name", "pgquiet");
+        let (interrupt, started_at) = (server.interrupt.clone(), server.started_at()?);
         // Once glibc has freed one large allocation, it stops returning each megabyte to the kernel
         // and faulting it in again. The first read asks for that much, and touches none of it.
-        let prepare = format!(
+        let mut prepare = format!(
             "SELECT pg_read_binary_file('PG_VERSION', 0, 8000000, true);
             SET plan_cache_mode = force_generic_plan; SET jit = off;
             PREPARE read(bytea[], bigint[], bigint[]) AS SELECT pg_read_binary_file({PATH}, start, bytes, true)
@@ -88,12 +105,12 @@ impl RemoteDirectory {
                     pg_ls_dir(folder, true, false) AS name, pg_stat_file(folder || '/' || name, true);
             PREPARE location(oid) AS SELECT textsend(pg_tablespace_location($1))"
         );
+        prepare.extend(extension.map(|extension| extension.statements(PATH)));
         let connect = move || {
             let mut connection = server::connect(&target, "SQL_ASCII", &interrupt)?;
-            let proof = "SELECT isdir FROM pg_stat_file($1, true)";
-            if connection.query(proof, &[&slot])?.only()?.is_null(0) {
+            if server::started_at(&mut connection)? != started_at {
                 return Err(pgclient::Error::Protocol(
-                    "a further connection reached another server, or the backup's session has ended; \
+                    "a further connection reached another server, or the server has restarted; \
                      connect to one server directly, and not through a pooler or load balancer"
                         .into(),
                 ));
@@ -102,13 +119,16 @@ impl RemoteDirectory {
             Pipeline::enter(connection)
         };
         let links = attempt("open the connections that read files", || {
-            Links::open(connections, Arc::new(connect), &session.server.interrupt)
+            Links::open(spare.clamp(1, wanted_connections), Arc::new(connect), &server.interrupt)
         })?;
-        Ok(RemoteDirectory { links, role: role.to_owned() })
-    }
-
-    pub fn connections(&self) -> usize {
-        self.links.count
+        let count = links.count;
+        let limited =
+            if count < wanted_connections { ", since the server has no more to spare" } else { "" };
+        observer.note(&format!("reading over SQL connections, {count} at a time{limited}"));
+        if extension.is_none() {
+            observer.note(CACHE_NOTE);
+        }
+        Ok(RemoteDirectory { links, has_extension: extension.is_some(), role: role.to_owned() })
     }
 
     /// Asks for the path, offset and length of each range in one round trip, without waiting.
@@ -116,14 +136,40 @@ impl RemoteDirectory {
         &self,
         ranges: impl Iterator<Item = (&'a [u8], u64, usize)>,
     ) -> Reading {
+        self.begin(c"read", ranges, None)
+    }
+
+    /// The same through the extension, which leaves out the slots that have these digests. Each row
+    /// has the data, its compression, the length that was read, and the digests if any were given.
+    pub fn begin_sparse_reading<'a>(
+        &self,
+        ranges: impl Iterator<Item = (&'a [u8], u64, usize)>,
+        known_digests: impl Iterator<Item = Vec<u8>>,
+    ) -> Reading {
+        self.begin(c"read_sparsely", ranges, Some(known_digests.map(|it| element(&it)).collect()))
+    }
+
+    /// Has the extension check the pages. [`RangeStates`](crate::RangeStates) reads each row.
+    pub fn begin_checking<'a>(
+        &self,
+        ranges: impl Iterator<Item = (&'a [u8], u64, usize)>,
+    ) -> Reading {
+        self.begin(c"check_pages", ranges, None)
+    }
+
+    fn begin<'a>(
+        &self,
+        statement: &'static CStr,
+        ranges: impl Iterator<Item = (&'a [u8], u64, usize)>,
+        last_column: Option<Vec<String>>,
+    ) -> Reading {
         let columns: (Vec<_>, Vec<_>, Vec<_>) = ranges
-            .map(|(path, offset, length)| {
-                (format!("\\{}", bytea(path)), offset.to_string(), length.to_string())
-            })
+            .map(|(path, offset, length)| (element(path), offset.to_string(), length.to_string()))
             .collect();
         let count = columns.0.len();
-        let arrays = <[_; 3]>::from(columns).map(|values| format!("{{{}}}", values.join(",")));
-        Reading { promise: self.links.ask(c"read", arrays.into()), count }
+        let columns = <[_; 3]>::from(columns).into_iter().chain(last_column);
+        let arrays = columns.map(|values| format!("{{{}}}", values.join(","))).collect();
+        Reading { promise: self.links.ask(statement, arrays), count }
     }
 
     pub fn status(&self, path: &[u8]) -> Result<Option<Status>> {

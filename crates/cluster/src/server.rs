@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use pgclient::{Connection, Target};
-use pgformat::relation::RelationId;
 use pgformat::{Lsn, Major};
 use quietio::Interrupt;
 
@@ -46,12 +45,6 @@ pub struct Summarizer {
     pub pending: Lsn,
 }
 
-#[derive(Debug, Default, Clone)]
-pub struct RelationName {
-    pub database: Option<String>,
-    pub relation: Option<String>,
-}
-
 /// With `encoding` SQL_ASCII the server converts nothing, so paths arrive as the bytes they are.
 pub(crate) fn connect(
     target: &Target,
@@ -63,6 +56,11 @@ pub(crate) fn connect(
     let mut connection = Connection::open(&target, interrupt.flag())?;
     connection.query(PREPARE_SESSION, &[])?;
     Ok(connection)
+}
+
+pub(crate) fn started_at(connection: &mut Connection) -> pgclient::Result<Timestamp> {
+    let sql = "SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint";
+    timestamp(&connection.query(sql, &[])?.only()?, 0)
 }
 
 impl Server {
@@ -147,8 +145,7 @@ impl Server {
     }
 
     pub fn started_at(&mut self) -> Result<Timestamp> {
-        let sql = "SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint";
-        attempt("query the server", || timestamp(&self.connection.query(sql, &[])?.only()?, 0))
+        attempt("query the server", || started_at(&mut self.connection))
     }
 
     /// Nothing if summarize_wal is off. Needs version 17.
@@ -196,42 +193,5 @@ impl Server {
             self.interrupt.sleep(Duration::from_millis(30))?;
         }
         Ok(false)
-    }
-
-    /// The name of each relation, as far as it can be had: a damaged cluster may not answer, and a
-    /// report with numbers only is better than none.
-    pub fn relation_names(&mut self, relations: &[RelationId]) -> Vec<RelationName> {
-        let mut current: Option<(u32, Option<String>, Option<Connection>)> = None;
-        let mut name = |id: &RelationId| {
-            if current.as_ref().is_none_or(|(database, ..)| *database != id.database) {
-                let (name, connection) = self.visit_database(id.database);
-                current = Some((id.database, name, connection));
-            }
-            let (_, database, connection) = current.as_mut().expect("it was just set");
-            let relation = connection.as_mut().and_then(|connection| {
-                let parameters = [id.tablespace.to_string(), id.number.to_string()];
-                let rows = connection.query(
-                    "SELECT pg_filenode_relation($1, $2)::text",
-                    &[&parameters[0], &parameters[1]],
-                );
-                rows.and_then(|rows| rows.only()?.text(0)).ok()
-            });
-            RelationName { database: database.clone(), relation }
-        };
-        relations.iter().map(&mut name).collect()
-    }
-
-    /// Database 0 stands for the shared catalogs, which any database can name.
-    fn visit_database(&mut self, oid: u32) -> (Option<String>, Option<Connection>) {
-        let rows = self
-            .connection
-            .query("SELECT datname FROM pg_database WHERE oid = $1", &[&oid.to_string()]);
-        let name = rows.and_then(|rows| Ok(rows.only()?.bytes(0)?.to_vec())).ok();
-        let target = match &name {
-            Some(name) => Some(self.target.clone().with_database(name)),
-            None => (oid == 0).then(|| self.target.clone()),
-        };
-        let connection = target.and_then(|target| connect(&target, "UTF8", &self.interrupt).ok());
-        (name.map(|name| String::from_utf8_lossy(&name).into_owned()), connection)
     }
 }

@@ -3,10 +3,8 @@
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
-use pq_sys as pq;
-use pq_sys::ExecStatusType as Status;
-
 use crate::connection::owned_text;
+use crate::libpq::{self as pq, ExecStatusType as Status};
 use crate::{Error, Row, Rows};
 
 pub struct Answer(pub(crate) NonNull<pq::PGresult>);

@@ -5,9 +5,8 @@
 
 use std::time::Duration;
 
-use pq_sys::ExecStatusType as Status;
-
 use crate::connection::{CopyBytes, CopyData};
+use crate::libpq::ExecStatusType as Status;
 use crate::{Connection, Error, Result, Row, Rows};
 
 const MANIFEST_CHUNK_BYTES: usize = 64 << 10;

@@ -8,10 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use pq_sys as pq;
-use pq_sys::ExecStatusType as Status;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+use crate::libpq::{self as pq, ExecStatusType as Status};
 use crate::target::take_settings;
 use crate::{Answer, Error, Result, Rows, Target, Warnings};
 
@@ -103,6 +102,7 @@ impl Connection {
     }
 
     fn open_blocking(target: &Target, stop: Arc<AtomicBool>) -> Result<Self> {
+        pq::load()?;
         target.check()?;
         let defaults = DEFAULTS.map(|(keyword, value)| (keyword, Vec::from(value)));
         let settings = || defaults.iter().chain(&target.0);

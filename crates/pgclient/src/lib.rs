@@ -7,6 +7,7 @@
 mod answer;
 mod base_backup;
 mod connection;
+mod libpq;
 mod pipeline;
 mod replication;
 mod rows;

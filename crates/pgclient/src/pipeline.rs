@@ -3,10 +3,8 @@
 use std::ffi::{CStr, c_int};
 use std::ptr;
 
-use pq_sys as pq;
-use pq_sys::ExecStatusType as Status;
-
 use crate::connection::c_string;
+use crate::libpq::{self as pq, ExecStatusType as Status};
 use crate::{Answer, Connection, Error, Result};
 
 const BINARY: c_int = 1;

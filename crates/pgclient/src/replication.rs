@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use pq_sys::ExecStatusType as Status;
-
 use crate::connection::{CopyBytes, CopyData};
+use crate::libpq::ExecStatusType as Status;
 use crate::{Connection, Error, Result, Row};
 
 /// From 1970 to 2000, which the server counts from.

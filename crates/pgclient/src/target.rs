@@ -3,8 +3,7 @@
 use std::ffi::{CStr, CString, c_char};
 use std::ptr;
 
-use pq_sys as pq;
-
+use crate::libpq as pq;
 use crate::{Error, Result};
 
 /// libpq keywords and their values. Later ones override earlier ones, and the first `dbname` may
@@ -18,6 +17,12 @@ pub(crate) type Setting = (String, Vec<u8>);
 impl Target {
     pub fn with(mut self, keyword: &'static CStr, value: impl Into<Vec<u8>>) -> Self {
         self.0.push((keyword, value.into()));
+        self
+    }
+
+    /// Sets a keyword, unless something else does.
+    pub fn or(mut self, keyword: &'static CStr, value: impl Into<Vec<u8>>) -> Self {
+        self.0.insert(0, (keyword, value.into()));
         self
     }
 
@@ -70,6 +75,7 @@ impl Target {
 }
 
 fn parse(text: &[u8]) -> Option<Vec<Setting>> {
+    pq::load().ok()?;
     let text = CString::new(text).ok()?;
     // SAFETY: the string outlives the call, which gives null or an array that is ours.
     unsafe { take_settings(pq::PQconninfoParse(text.as_ptr(), ptr::null_mut())) }

@@ -3,9 +3,8 @@
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 
-use pq_sys as pq;
-
 use crate::connection::owned_text;
+use crate::libpq as pq;
 
 const MOST_KEPT: usize = 100;
 

@@ -15,8 +15,10 @@ const PAYLOAD_BYTES: usize = 512;
 const SYSTEM_IDENTIFIER_OFFSET: usize = 0;
 const CONTROL_VERSION_OFFSET: usize = 8;
 const CATALOG_VERSION_OFFSET: usize = 12;
+const STATE_OFFSET: usize = 16;
 const REDO_OFFSET: usize = 40;
 const TIMELINE_OFFSET: usize = 48;
+const REPLAYED_OFFSET: usize = 136;
 const LIMITS_OFFSET: usize = 180;
 const BLOCK_SIZE_OFFSET: usize = 216;
 const SEGMENT_BLOCKS_OFFSET: usize = 220;
@@ -38,6 +40,14 @@ pub const LIMITS: [&str; 5] = [
 pub fn limits(bytes: &[u8]) -> Option<[u32; 5]> {
     let payload = bytes.first_chunk::<PAYLOAD_BYTES>()?;
     Some(std::array::from_fn(|index| u32_at(payload, LIMITS_OFFSET + 4 * index)))
+}
+
+/// How far the files have come in the WAL, if the server was shut down cleanly.
+pub fn shut_down_at(bytes: &[u8]) -> Option<Lsn> {
+    const AS_PRIMARY_OR_STANDBY: [u32; 2] = [1, 2];
+    let payload = bytes.first_chunk::<PAYLOAD_BYTES>()?;
+    let position = u64_at(payload, REDO_OFFSET).max(u64_at(payload, REPLAYED_OFFSET));
+    AS_PRIMARY_OR_STANDBY.contains(&u32_at(payload, STATE_OFFSET)).then_some(Lsn(position))
 }
 
 /// The parts of `pg_control` that a backup needs. Sizes are in bytes.

@@ -62,9 +62,7 @@ pub fn check(page: &[u8], block: u32, checksums: bool) -> Result<(), Fault> {
     let field = |offset| usize::from(u16_at(header, offset));
     let (lower, upper, special) = (field(LOWER_OFFSET), field(UPPER_OFFSET), field(SPECIAL_OFFSET));
     if upper == 0 {
-        // Without an early exit the loop vectorises, and zero pages are the usual case here.
-        let set_bits = page.iter().fold(0, |bits, byte| bits | byte);
-        return if set_bits == 0 { Ok(()) } else { Err(Fault::NotZero) };
+        return if is_zeros(page) { Ok(()) } else { Err(Fault::NotZero) };
     }
     let sane = u16_at(header, FLAGS_OFFSET) & !KNOWN_FLAGS == 0
         && [lower, upper, special, page.len()].is_sorted()
@@ -80,6 +78,17 @@ pub fn check(page: &[u8], block: u32, checksums: bool) -> Result<(), Fault> {
         }
     }
     Ok(())
+}
+
+pub fn is_zeros(page: &[u8]) -> bool {
+    // A used page shows in its header. Without an early exit, the loop over the rest vectorises.
+    let is_clear = |bytes: &[u8]| bytes.iter().fold(0, |bits, byte| bits | byte) == 0;
+    is_clear(&page[..HEADER_BYTES.min(page.len())]) && is_clear(page)
+}
+
+/// The checksum that the header holds.
+pub fn stored_checksum(page: &[u8]) -> u16 {
+    page.first_chunk::<HEADER_BYTES>().map_or(0, |header| u16_at(header, CHECKSUM_OFFSET))
 }
 
 /// Where the last WAL record that changed the page ends; zero if `page` is too short to say.

@@ -1,14 +1,15 @@
 //! How the files of tables and indexes are named.
 
 use std::fmt;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Major;
 use crate::fields::{is_digits, positive_decimal, split_at_first};
 
-const DEFAULT_TABLESPACE: u32 = 1663;
-const GLOBAL_TABLESPACE: u32 = 1664;
+pub const DEFAULT_TABLESPACE: u32 = 1663;
+pub const GLOBAL_TABLESPACE: u32 = 1664;
 
 /// One of the parallel sets of pages that make up a relation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -54,6 +55,15 @@ impl fmt::Display for Fork {
     }
 }
 
+impl FromStr for Fork {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_meant = |fork: &Fork| fork.name().eq_ignore_ascii_case(text.trim());
+        Fork::ALL.into_iter().find(is_meant).ok_or("expected main, fsm, vm or init")
+    }
+}
+
 /// A relation's storage, numbered as in WAL records.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RelationId {
@@ -79,6 +89,15 @@ impl RelationFile {
         let (tablespace, database, name) = locate(path)?;
         let (number, fork, segment) = parse_name(name)?;
         Some(RelationFile { relation: RelationId { tablespace, database, number }, fork, segment })
+    }
+}
+
+/// Where a database's files in one tablespace are, relative to the data directory.
+pub fn database_folder(tablespace: u32, database: u32, version_directory: &str) -> String {
+    match tablespace {
+        GLOBAL_TABLESPACE => "global".into(),
+        DEFAULT_TABLESPACE => format!("base/{database}"),
+        _ => format!("pg_tblspc/{tablespace}/{version_directory}/{database}"),
     }
 }
 

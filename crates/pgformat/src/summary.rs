@@ -65,13 +65,18 @@ impl Changes {
         for reference in record.blocks().iter().filter(|reference| reference.fork == Fork::Main) {
             self.of(reference.relation).blocks.insert(reference.block);
         }
-        if let Some((relation, blocks)) = record.truncation() {
-            let changed = self.of(relation);
-            changed.limit = changed.limit.min(blocks);
-        }
+        self.add_shortenings(record);
     }
 
-    /// The shortest that the relation has been, if it was created or truncated.
+    /// Enough for [`Self::limit`].
+    pub fn add_shortenings(&mut self, record: &Record<'_>) {
+        record.shortenings(|relation, blocks| {
+            let changed = self.of(relation);
+            changed.limit = changed.limit.min(blocks);
+        });
+    }
+
+    /// The shortest that the relation has been, if it was created, truncated or dropped.
     pub fn limit(&self, relation: RelationId) -> u32 {
         // Relation 0 stands for a database's folder being created or dropped.
         let is_new = self.0.contains_key(&RelationId { number: 0, ..relation });

@@ -25,6 +25,6 @@ pub use interrupt::{Interrupt, Interrupted};
 pub use observer::{Observer, Unobserved};
 pub use pacer::{Limits, Meter, Pacer};
 pub use priority::{at_low_priority, in_steps};
-pub use read::{DIRECT_ALIGNMENT, ReadPath, Reader, SourceFile};
+pub use read::{DIRECT_ALIGNMENT, ReadPath, Reader, SourceFile, is_media_error};
 pub use topology::Topology;
 pub use write::{Appender, WriteWindow, is_out_of_space, preallocate};

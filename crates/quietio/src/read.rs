@@ -199,6 +199,11 @@ impl SourceFile {
     }
 }
 
+/// The disk or the filesystem's own checks say that the bytes are gone.
+pub fn is_media_error(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EIO | libc::EBADMSG | libc::EUCLEAN))
+}
+
 fn suits_direct_read(buffer: &[u8], offset: u64) -> bool {
     buffer.len() >= SMALLEST_DIRECT_READ
         && [buffer.as_ptr().addr(), buffer.len(), offset as usize]

@@ -123,6 +123,8 @@ pub struct CorruptFile {
     pub blocks: Vec<(u32, u32)>,
     /// What is wrong with the first of them.
     pub problem: String,
+    /// They are zeros or absent, though an earlier backup had them and nothing logged a reason.
+    pub is_lost: bool,
 }
 
 impl CorruptFile {

@@ -183,21 +183,15 @@ fn open_session(
         }
         _ => {
             privileges.require(needs(Kind::Sql))?;
-            // The database's own users need some too.
-            let spare = usize::try_from(session.server.free_connections()? / 2).unwrap_or(0);
-            let directory = RemoteDirectory::of_session(
-                &session,
-                &privileges.role,
-                spare.clamp(1, wish.connections),
+            let (server, role) = (&mut session.server, &privileges.role);
+            let extension = server.extension(observer)?;
+            let directory = RemoteDirectory::open(
+                server,
+                role,
+                extension.as_ref(),
+                wish.connections,
+                observer,
             )?;
-            let count = directory.connections();
-            let limited = if count < wish.connections {
-                ", since the server has no more to spare"
-            } else {
-                ""
-            };
-            observer.note(&format!("reading over SQL connections, {count} at a time{limited}"));
-            observer.note(CACHE_NOTE);
             facts.kind = Kind::Sql;
             Files::Sql(directory)
         }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cluster::{DataDirectory, Directory, Inventory, Item, RemoteDirectory};
+use cluster::{DataDirectory, Directory, Inventory, Item, RemoteDirectory, Scope};
 use crossbeam_channel::Receiver;
 use pgformat::control;
 use pgformat::relation::RelationFile;
@@ -108,13 +108,18 @@ impl Files {
     ) -> Result<(Inventory, u64)> {
         let version_directory = facts.version_directory();
         let mut inventory = match self {
-            Files::Local(directory, _) => {
-                Inventory::take(&directory.path, &version_directory, avoid, interrupt)?
-            }
+            Files::Local(directory, _) => Inventory::take(
+                &directory.path,
+                &version_directory,
+                Scope::Backup,
+                avoid,
+                interrupt,
+            )?,
             Files::Sql(directory) => Inventory::take_remotely(
                 directory,
                 facts.locations.as_ref().map(|it| it.data_directory.as_path()),
                 &version_directory,
+                Scope::Backup,
                 facts.directory_mode,
                 interrupt,
             )?,
@@ -135,23 +140,48 @@ impl Files {
         match self {
             Files::Stream(stream) => Box::new(stream.files()),
             _ => Box::new(
-                items.into_iter().filter_map(|item| self.open(item, facts, interrupt).transpose()),
+                items
+                    .into_iter()
+                    .filter_map(|item| self.open_whole_pages(item, facts, interrupt).transpose()),
             ),
         }
     }
 
     /// What a relation gains after this moment is in the WAL.
-    fn open(
+    fn open_whole_pages(
         &self,
         item: Item,
         facts: &Facts,
         interrupt: &Interrupt,
     ) -> Result<Option<Arc<OpenFile>>> {
+        let Some((mut info, content)) = self.content_of(item)? else { return Ok(None) };
+        for _ in 0..10 {
+            // A file grows in steps smaller than a page.
+            if info.relation.is_none() || info.size.is_multiple_of(facts.control.block_size.into())
+            {
+                break;
+            }
+            interrupt.sleep(Duration::from_millis(10))?;
+            info.size = self.size_of(&info, &content)?;
+        }
+        let info = Arc::new(FileInfo { owner: facts.owner, ..info });
+        Ok(Some(Arc::new(OpenFile { info, content })))
+    }
+
+    /// Outside a backup. Nothing if it is known to have vanished.
+    pub fn open(&self, path: &[u8], size: u64) -> Result<Option<Arc<OpenFile>>> {
+        let item =
+            Item { path: path.to_vec(), mode: 0, size: Some(size), modified_unix_seconds: 0 };
+        let opened = self.content_of(item)?;
+        Ok(opened.map(|(info, content)| Arc::new(OpenFile { info: Arc::new(info), content })))
+    }
+
+    fn content_of(&self, item: Item) -> Result<Option<(FileInfo, Content)>> {
         let mut info = FileInfo {
             relation: RelationFile::parse(&item.path).filter(|_| item.size.is_some()),
             path: RawPath(item.path),
             mode: item.mode,
-            owner: facts.owner,
+            owner: None,
             size: item.size.unwrap_or(0),
             modified_unix_seconds: item.modified_unix_seconds,
             is_directory: item.size.is_none(),
@@ -176,16 +206,7 @@ impl Files {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             opened => opened.map_err(self.failed("open", &info))?,
         };
-        for _ in 0..10 {
-            // A file grows in steps smaller than a page.
-            if info.relation.is_none() || info.size.is_multiple_of(facts.control.block_size.into())
-            {
-                break;
-            }
-            interrupt.sleep(Duration::from_millis(10))?;
-            info.size = self.size_of(&info, &content)?;
-        }
-        Ok(Some(Arc::new(OpenFile { info: Arc::new(info), content })))
+        Ok(Some((info, content)))
     }
 
     /// Zero for a file that has vanished.

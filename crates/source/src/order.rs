@@ -4,14 +4,17 @@
 use std::sync::Arc;
 
 use cluster::{Answer, Reading};
+use repo::{Digest, SlotSet};
 
 use crate::files::Content;
-use crate::{Files, OpenFile, PageChecker, Result, Suspect};
+use crate::{Files, OpenFile, PageChecker, Result, Suspect, sparse};
 
 pub struct Range {
     pub file: Arc<OpenFile>,
     pub offset: u64,
     pub length: usize,
+    /// The digests of its slots as the caller has them already. Only the extension can use them.
+    pub known: Vec<Digest>,
 }
 
 pub struct Order<'a> {
@@ -30,9 +33,15 @@ pub struct Read {
     /// A relation was cut meanwhile, and replay will truncate it too.
     pub has_shrunk: bool,
     pub suspects: Vec<Suspect>,
+    /// Slots that have their known digests. They are filled with zeros.
+    pub unchanged: SlotSet,
 }
 
 impl Range {
+    pub fn of(file: &Arc<OpenFile>, offset: u64, length: usize) -> Self {
+        Range { file: Arc::clone(file), offset, length, known: Vec::new() }
+    }
+
     fn is_remote(&self) -> bool {
         matches!(self.file.content, Content::Remote) && self.length > 0
     }
@@ -43,9 +52,15 @@ impl Files {
     pub fn order(&self, ranges: Vec<Range>) -> Result<Order<'_>> {
         let remote = || ranges.iter().filter(|range| range.is_remote());
         let reading = match self {
-            Files::Sql(directory) if remote().next().is_some() => Some(directory.begin_reading(
-                remote().map(|range| (&range.file.info.path.0[..], range.offset, range.length)),
-            )),
+            Files::Sql(directory) if remote().next().is_some() => {
+                let places = remote().map(|it| (&it.file.info.path.0[..], it.offset, it.length));
+                let known =
+                    remote().map(|it| it.known.iter().flat_map(|digest| digest.0).collect());
+                Some(match directory.has_extension {
+                    true => directory.begin_sparse_reading(places, known),
+                    false => directory.begin_reading(places),
+                })
+            }
             _ => None,
         };
         let with_bytes = |range: Range| match (self, &range.file.content) {
@@ -66,12 +81,11 @@ impl Order<'_> {
     pub fn read(&mut self, bytes: &mut [u8], checker: Option<&PageChecker<'_>>) -> Result<Read> {
         let (range, arrived) = self.ranges.next().expect("each range is read once");
         assert_eq!(bytes.len(), range.length, "ranges are read as they were ordered");
-        let length = self.fill(&range, arrived, bytes)?;
-        let mut read = Read { length, ..Read::default() };
+        let mut read = self.fill(&range, arrived, bytes)?;
         let Some(relation) = range.file.info.relation else { return Ok(read) };
-        read.has_shrunk = length < Some(bytes.len());
+        read.has_shrunk = read.length < Some(bytes.len());
         let reread = |page: &mut [u8], offset| {
-            let again = Range { file: Arc::clone(&range.file), offset, length: page.len() };
+            let again = Range::of(&range.file, offset, page.len());
             read.has_shrunk |= self.files.order(vec![again])?.read(page, None)?.has_shrunk;
             Ok(())
         };
@@ -82,12 +96,8 @@ impl Order<'_> {
         Ok(read)
     }
 
-    fn fill(
-        &mut self,
-        range: &Range,
-        arrived: Option<Vec<u8>>,
-        bytes: &mut [u8],
-    ) -> Result<Option<usize>> {
+    fn fill(&mut self, range: &Range, arrived: Option<Vec<u8>>, bytes: &mut [u8]) -> Result<Read> {
+        let mut unchanged = SlotSet::default();
         let mut copy = |from: &[u8]| {
             let length = from.len().min(bytes.len());
             bytes[..length].copy_from_slice(&from[..length]);
@@ -102,7 +112,16 @@ impl Order<'_> {
                     self.answer = Some(reading.wait()?);
                 }
                 self.next_row += 1;
-                self.answer.as_ref().expect("it was ordered").value(self.next_row - 1, 0).map(copy)
+                let (answer, row) =
+                    (self.answer.as_ref().expect("it was ordered"), self.next_row - 1);
+                match (self.files, answer.value(row, 0)) {
+                    (Files::Sql(directory), Some(_)) if directory.has_extension => {
+                        let length;
+                        (length, unchanged) = sparse::unpack(answer, row, &range.known, bytes)?;
+                        Some(length)
+                    }
+                    (_, data) => data.map(copy),
+                }
             }
             Content::Local(file) => Some(
                 file.read_at(bytes, range.offset)
@@ -110,6 +129,6 @@ impl Order<'_> {
             ),
         };
         bytes[length.unwrap_or(0)..].fill(0);
-        Ok(length)
+        Ok(Read { length, unchanged, ..Read::default() })
     }
 }

@@ -103,10 +103,10 @@ impl PageChecker<'_> {
             .collect())
     }
 
-    fn problem(&self, page: &[u8], block: u32) -> Option<Problem> {
+    pub fn problem(&self, page: &[u8], block: u32) -> Option<Problem> {
         if page.len() < self.control.block_size as usize {
             // Extending a file on a full disk leaves part of a page of zeros, which the server ignores.
-            return page.iter().any(|&byte| byte != 0).then_some(Problem::CutShort);
+            return (!page::is_zeros(page)).then_some(Problem::CutShort);
         }
         match page::check(page, block, self.control.data_checksums) {
             Err(fault) => Some(Problem::Page(fault)),

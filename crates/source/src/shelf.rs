@@ -62,6 +62,11 @@ impl<'a> Shelf<'a> {
             }
             interrupt.sleep(POLL.max(began.elapsed() / 10).min(Duration::from_secs(1)))?;
         }
+        Ok(Ok(Shelf::of(directory, start)))
+    }
+
+    /// As it is now.
+    pub fn of(directory: &'a dyn Directory, start: Start) -> Self {
         // A summary that is not listed leaves a gap, and that is noticed.
         let folder = Path::new(summary::DIRECTORY);
         let mut files: Vec<_> = (directory.list(folder).into_iter().flatten())
@@ -75,7 +80,7 @@ impl<'a> Shelf<'a> {
             .filter(|(name, ..)| name.timeline == start.timeline)
             .collect();
         files.sort_by_key(|(name, ..)| (name.start, name.end));
-        Ok(Ok(Shelf { directory, start, files }))
+        Shelf { directory, start, files }
     }
 
     /// Identifies the very file whose summary reaches `position`. A copy of the cluster that came
@@ -98,9 +103,22 @@ impl<'a> Shelf<'a> {
         interrupt: &Interrupt,
     ) -> Result<std::result::Result<Changes, Doubt>> {
         let mut changes = Changes::default();
+        Ok(match self.add_to(&mut changes, &mut covered, interrupt)? {
+            Ok(()) if covered < self.start.lsn => Err(format!("they have a gap at {covered}")),
+            added => added.map(|()| changes),
+        })
+    }
+
+    /// Moves `covered` as far towards the start as they are unbroken.
+    pub fn add_to(
+        &self,
+        changes: &mut Changes,
+        covered: &mut Lsn,
+        interrupt: &Interrupt,
+    ) -> Result<std::result::Result<(), Doubt>> {
         for (name, path, _) in &self.files {
             interrupt.check()?;
-            if name.start <= covered && covered < name.end.min(self.start.lsn) {
+            if name.start <= *covered && *covered < name.end.min(self.start.lsn) {
                 let added = (self.directory.read(path).map_err(|error| error.to_string()))
                     .and_then(|bytes| {
                         changes.add_summary(&bytes).map_err(|error| error.to_string())
@@ -108,13 +126,9 @@ impl<'a> Shelf<'a> {
                 if let Err(cause) = added {
                     return Ok(Err(format!("{} cannot be read: {cause}", path.display())));
                 }
-                covered = name.end;
+                *covered = name.end;
             }
         }
-        Ok(if covered < self.start.lsn {
-            Err(format!("they have a gap at {covered}"))
-        } else {
-            Ok(changes)
-        })
+        Ok(Ok(()))
     }
 }

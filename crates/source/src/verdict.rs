@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use cluster::Server;
+use cluster::{Catalog, Server};
 use pgformat::Lsn;
 use pgformat::relation::{Fork, RelationFile, RelationId};
 use pgformat::wal::BlockReference;
@@ -65,7 +65,7 @@ impl Suspects {
         wal_end: Lsn,
         server: Option<&mut Server>,
     ) -> Verdict {
-        let (mut verdict, mut relations) = (Verdict::default(), Vec::new());
+        let (mut verdict, mut catalog) = (Verdict::default(), Catalog::new(server, None));
         for (path, file, mut suspects) in self.0 {
             suspects.retain(|suspect| suspect.problem.still_holds(wal_end));
             let excused = suspects.extract_if(.., |suspect| touches.replaced(file, suspect.block));
@@ -73,19 +73,16 @@ impl Suspects {
             let Some(first) = suspects.first() else { continue };
             let runs =
                 suspects.chunk_by(|left, right| left.block.checked_add(1) == Some(right.block));
-            relations.push(file.relation);
+            let (database, relation) = catalog.names_of(file.relation);
             verdict.corrupt_files.push(CorruptFile {
                 path,
-                database: None,
-                relation: None,
+                database,
+                relation,
                 fork: file.fork,
                 blocks: runs.map(|run| (run[0].block, run[run.len() - 1].block)).collect(),
                 problem: first.problem.to_string(),
+                is_lost: false,
             });
-        }
-        let names = server.map(|server| server.relation_names(&relations)).unwrap_or_default();
-        for (file, name) in verdict.corrupt_files.iter_mut().zip(names) {
-            (file.database, file.relation) = (name.database, name.relation);
         }
         verdict
     }
@@ -158,6 +155,7 @@ mod tests {
             fork: Fork::FreeSpace,
             blocks: vec![(1, 2), (4, 5), (7, 7), (u32::MAX, u32::MAX)],
             problem: Problem::CutShort.to_string(),
+            is_lost: false,
         };
         assert_eq!(verdict.corrupt_files, [file]);
     }

@@ -34,9 +34,8 @@ impl Error {
         quietio::is_out_of_space(&self.cause)
     }
 
-    /// The disk or the filesystem's own checks say that the bytes are gone.
     pub fn is_media_error(&self) -> bool {
-        matches!(self.cause.raw_os_error(), Some(libc::EIO | libc::EBADMSG | libc::EUCLEAN))
+        quietio::is_media_error(&self.cause)
     }
 
     fn hint(&self) -> &'static str {

@@ -25,6 +25,7 @@ pub use error::{Error, Result};
 pub use ranges::{Gap, Range, Survey, survey};
 pub use rings::{LostRing, forget_ring};
 use stock::Stock;
+pub use walk::read_since_backup;
 
 /// In local time, and so that it can be given back as a target.
 pub fn show_time(time: jiff::Timestamp) -> String {

@@ -27,8 +27,9 @@ impl<'r> Publisher<'r> {
     }
 
     pub fn publish_bytes(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        let mut encoder = self.encoder();
-        let frames: Vec<_> = bytes.chunks(FRAME_BYTES).map(|it| encoder.encode_wal(it)).collect();
+        let (mut encoder, mut scratch) = (self.encoder(), vec![0; bytes.len().min(FRAME_BYTES)]);
+        let frames: Vec<_> =
+            bytes.chunks(FRAME_BYTES).map(|it| encoder.encode_wal(it, &mut scratch)).collect();
         self.publish(name, &frames, None)
     }
 

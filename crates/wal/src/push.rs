@@ -111,12 +111,12 @@ impl Push<'_> {
             |pool| (pool.take(), publisher.encoder()),
             |(buffer, encoder), (input, offset)| {
                 let left = (input.file.metadata().len() - offset) as usize;
-                let bytes = &mut buffer[..left.min(FRAME_BYTES)];
+                let (bytes, scratch) = buffer.split_at_mut(left.min(FRAME_BYTES));
                 let read = input.file.read_at(bytes, offset).and_then(|length| {
                     (length == bytes.len()).then_some(()).ok_or(ErrorKind::UnexpectedEof.into())
                 });
                 read.map_err(Error::file("read", &home.wal_folder.join(&input.name)))?;
-                Ok((encoder.encode_wal(bytes), (left <= FRAME_BYTES).then_some(input)))
+                Ok((encoder.encode_wal(bytes, scratch), (left <= FRAME_BYTES).then_some(input)))
             },
             |(frame, finished)| {
                 frames.push(frame);

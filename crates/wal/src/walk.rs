@@ -3,12 +3,12 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use pgformat::wal::{Record, Segment, WalReader, segment_start};
+use pgformat::wal::{History, Record, Segment, WalReader, segment_start};
 use pgformat::{Lsn, Timeline};
 use quietio::{Buffer, Crew, Interrupted, Observer};
-use repo::{Decoder, FRAME_BYTES, Root};
+use repo::{Catalog, Decoder, FRAME_BYTES, Repository, Root};
 
-use crate::branch::Branch;
+use crate::branch::{Branch, Branches};
 use crate::stock::Content;
 use crate::{Error, Result, Stock};
 
@@ -66,6 +66,28 @@ impl<V: FnMut(&Record<'_>, Timeline) -> ControlFlow<()>> Feeder<V> {
         });
         if self.has_stopped { Ok(()) } else { fed }
     }
+}
+
+/// Gives the records from a backup's start on, for as far as the repository has them on `way`.
+pub fn read_since_backup(
+    repository: &Repository,
+    (catalog, root): (&Catalog, &Root),
+    way: &History,
+    crew: &Crew,
+    mut visit: impl FnMut(&Record<'_>) -> ControlFlow<()>,
+) -> Result<()> {
+    let stock = Stock::open(repository, root.generation, &root.cluster)?;
+    let branches = Branches::of(&stock, catalog)?;
+    let leads_on = |branch: &&Branch<'_>| {
+        way.span_of(branch.timeline()).is_some() && branch.backups.iter().any(|it| it.id == root.id)
+    };
+    let Some(branch) = branches.all.iter().find(leads_on) else { return Ok(()) };
+    let walk = Walk { stock: &stock, crew, observer: &quietio::Unobserved, with_payloads: false };
+    let on_the_way = |record: &Record<'_>, timeline| match way.includes(timeline, record.end) {
+        true => visit(record),
+        false => ControlFlow::Break(()),
+    };
+    walk.run(branch, root, on_the_way).map(drop)
 }
 
 impl Walk<'_> {

@@ -8,13 +8,16 @@ use std::path::{Path, PathBuf};
 
 use quietio::Interrupt;
 
-use super::{Choice, DANGLING_PAUSE, DANGLING_TRIES, Inventory, Item, TABLESPACE_LINKS, choose};
+use super::{
+    Choice, DANGLING_PAUSE, DANGLING_TRIES, Inventory, Item, Scope, TABLESPACE_LINKS, choose,
+};
 use crate::{Directory, Error, RemoteDirectory, Result, Status};
 
 /// A data directory has four levels. Far more than that is a link to a folder that contains it.
 const MOST_LEVELS: usize = 20;
 
 struct Walk<'a> {
+    scope: Scope,
     directory: &'a RemoteDirectory,
     version_directory: &'a str,
     directory_mode: u32,
@@ -35,6 +38,7 @@ impl Inventory {
         directory: &RemoteDirectory,
         data_directory: Option<&Path>,
         version_directory: &str,
+        scope: Scope,
         directory_mode: u32,
         interrupt: &Interrupt,
     ) -> Result<Self> {
@@ -49,6 +53,7 @@ impl Inventory {
             Some(location.strip_prefix(data_directory?).ok()?.join(version_directory))
         };
         let mut walk = Walk {
+            scope,
             directory,
             version_directory,
             directory_mode,
@@ -73,7 +78,7 @@ impl Walk<'_> {
         }
         let listed = self.directory.list(folder).map_err(Error::file("list", folder))?;
         let statuses: HashMap<_, _> = listed.into_iter().collect();
-        for (name, child, choice) in choose(path, statuses.keys().cloned().collect()) {
+        for (name, child, choice) in choose(path, statuses.keys().cloned().collect(), self.scope) {
             self.interrupt.check()?;
             match (choice, statuses[&name]) {
                 (Choice::EmptyDirectory, _) => self.add(child, None),
@@ -125,7 +130,7 @@ impl Walk<'_> {
         let ours = [&link[..], b"/", self.version_directory.as_bytes()].concat();
         for _ in 0..DANGLING_TRIES {
             if let Some(status) = self.directory.status(&ours)? {
-                if location.is_relative() {
+                if location.is_relative() && self.scope == Scope::Backup {
                     return Err(Error::Unfit {
                         problem: format!("the link of tablespace {oid} is relative: {location:?}"),
                         hint: "make it absolute, or back up on the database host",

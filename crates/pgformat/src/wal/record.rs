@@ -16,6 +16,7 @@ const SWITCH: Kind = (0, 0x40);
 const PARAMETER_CHANGE: Kind = (0, 0x60);
 const RESTORE_POINT: Kind = (0, 0x70);
 const OVERWRITE_CONTINUATION: Kind = (0, 0xD0);
+const CREATE_RELATION: Kind = (2, 0x10);
 const TRUNCATE_RELATION: Kind = (2, 0x20);
 const COPY_DATABASE: Kind = (4, 0x00);
 const CREATE_TABLESPACE: Kind = (5, 0x00);
@@ -91,10 +92,31 @@ impl Record<'_> {
     pub fn truncation(&self) -> Option<(RelationId, u32)> {
         let mut data = self.main_data_of(TRUNCATE_RELATION)?;
         let blocks = data.u32()?;
-        Some((
-            RelationId { tablespace: data.u32()?, database: data.u32()?, number: data.u32()? },
-            blocks,
-        ))
+        Some((relation_at(&mut data)?, blocks))
+    }
+
+    /// Gives each relation that this record creates, truncates or drops, and the blocks that it
+    /// leaves it. Relation 0 stands for all of a database's folder.
+    pub fn shortenings(&self, mut visit: impl FnMut(RelationId, u32)) -> Option<()> {
+        let mut data = Cursor(self.main_data);
+        if let Some((relation, blocks)) = self.truncation() {
+            visit(relation, blocks);
+        } else if self.kind == CREATE_RELATION {
+            let relation = relation_at(&mut data)?;
+            // The number of the main fork is zero.
+            data.u32().filter(|&fork| fork == 0).map(|_| visit(relation, 0))?;
+        } else if self.kind.0 == COPY_DATABASE.0 {
+            let database = data.u32()?;
+            let is_drop = self.dropped_database().is_some();
+            let mut tablespaces = Cursor(if is_drop { data.array(4)? } else { data.take(4)? });
+            while let Some(tablespace) = tablespaces.u32() {
+                visit(RelationId { tablespace, database, number: 0 }, 0);
+            }
+        } else {
+            let mut dropped = Cursor(self.transaction_end()?.dropped_files);
+            std::iter::from_fn(|| relation_at(&mut dropped)).for_each(|it| visit(it, 0));
+        }
+        Some(())
     }
 
     pub fn restore_point(&self) -> Option<(Timestamp, &[u8])> {
@@ -136,4 +158,8 @@ impl Record<'_> {
     fn main_data_of(&self, kind: Kind) -> Option<Cursor<'_>> {
         (self.kind == kind).then_some(Cursor(self.main_data))
     }
+}
+
+fn relation_at(data: &mut Cursor<'_>) -> Option<RelationId> {
+    Some(RelationId { tablespace: data.u32()?, database: data.u32()?, number: data.u32()? })
 }

@@ -28,6 +28,7 @@ pub struct TransactionEnd<'a> {
     /// Zero for a prepared transaction whose record is too long to be read that far.
     pub xid: u32,
     subtransactions: &'a [u8],
+    pub(super) dropped_files: &'a [u8],
 }
 
 impl TransactionEnd<'_> {
@@ -59,6 +60,7 @@ impl<'a> Record<'a> {
             time: server_time(data.u64()?)?,
             xid,
             subtransactions: &[],
+            dropped_files: &[],
         };
         if info & HAS_PARTS != 0 {
             self.read_parts(data, &mut end);
@@ -72,7 +74,7 @@ impl<'a> Record<'a> {
         let mut array =
             |part, bytes| if parts & part != 0 { data.array(bytes) } else { Some(&[][..]) };
         end.subtransactions = array(HAS_SUBTRANSACTIONS, 4)?;
-        array(HAS_DROPPED_FILES, 12)?;
+        end.dropped_files = array(HAS_DROPPED_FILES, 12)?;
         array(HAS_DROPPED_STATISTICS, self.formats.statistics_entry_bytes)?;
         array(HAS_INVALIDATIONS, 16)?;
         if parts & HAS_PREPARED_XID != 0 {

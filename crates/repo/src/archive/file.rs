@@ -31,13 +31,13 @@ pub struct WalFrame {
 }
 
 impl Encoder {
-    pub fn encode_wal(&mut self, bytes: &[u8]) -> WalFrame {
+    /// `scratch` is at least as long as `bytes`.
+    pub fn encode_wal(&mut self, bytes: &[u8], scratch: &mut [u8]) -> WalFrame {
         assert!((1..=FRAME_BYTES).contains(&bytes.len()), "a frame has at most 1 MiB");
-        let mut stored = vec![0; bytes.len() - 1];
-        let compressed = self.compress(bytes, &mut stored);
+        let compressed = self.compress(bytes, &mut scratch[..bytes.len() - 1]);
         let (stored, encoding) = compressed.map_or_else(
             || (bytes.to_vec(), Encoding::Raw),
-            |(length, encoding)| (stored[..length].to_vec(), encoding),
+            |(length, encoding)| (scratch[..length].to_vec(), encoding),
         );
         let (digest, stored_bytes) = (Digest::of(bytes), stored.len() as u32);
         WalFrame {

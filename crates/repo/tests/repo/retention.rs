@@ -12,6 +12,7 @@ use crate::synthetic::*;
 
 fn with_corrupt_page(root: &mut Root) {
     root.corrupt_files.push(CorruptFile {
+        is_lost: false,
         path: "a".into(),
         database: None,
         relation: None,

@@ -31,6 +31,7 @@ pub(super) struct Storer<'a> {
     ring: &'a Ring,
     observer: &'a dyn Observer,
     encoder: Encoder,
+    scratch: Vec<u8>,
     segment: Option<Segment>,
     frames: Vec<WalFrame>,
     tail: Vec<u8>,
@@ -41,7 +42,18 @@ pub(super) struct Storer<'a> {
 impl<'a> Storer<'a> {
     pub fn new(publisher: &'a Publisher<'a>, ring: &'a Ring, observer: &'a dyn Observer) -> Self {
         let (encoder, (frames, tail)) = (publisher.encoder(), Default::default());
-        Storer { publisher, ring, observer, encoder, segment: None, frames, tail, unstored: None }
+        let scratch = vec![0; FRAME_BYTES];
+        Storer {
+            publisher,
+            ring,
+            observer,
+            encoder,
+            scratch,
+            segment: None,
+            frames,
+            tail,
+            unstored: None,
+        }
     }
 
     /// Outlasts a store that fails for a while. The ring then fills, and holds the sender back.
@@ -104,7 +116,8 @@ impl<'a> Storer<'a> {
         }
         self.tail.extend(bytes);
         let (whole, rest) = self.tail.as_chunks::<FRAME_BYTES>();
-        self.frames.extend(whole.iter().map(|frame| self.encoder.encode_wal(frame)));
+        self.frames
+            .extend(whole.iter().map(|frame| self.encoder.encode_wal(frame, &mut self.scratch)));
         self.tail.drain(..self.tail.len() - rest.len());
         self.unstored = Some((self.unstored.map_or_else(Instant::now, |it| it.0), ring_end));
         Ok(())
@@ -118,7 +131,9 @@ impl<'a> Storer<'a> {
         let (length, archive, whole) = (self.length(), self.publisher.archive, self.frames.len());
         let part = format!("{segment}{UNFINISHED}{length:08X}");
         let name = if length == segment.size as usize { segment.to_string() } else { part.clone() };
-        self.frames.extend((!self.tail.is_empty()).then(|| self.encoder.encode_wal(&self.tail)));
+        self.frames.extend(
+            (!self.tail.is_empty()).then(|| self.encoder.encode_wal(&self.tail, &mut self.scratch)),
+        );
         let published =
             if length == 0 { Ok(()) } else { self.publisher.publish(&name, &self.frames, None) };
         self.frames.truncate(whole);

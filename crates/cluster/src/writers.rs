@@ -1,0 +1,58 @@
+//! How far a running server has come in writing its WAL and its pages.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use pgformat::{Lsn, Timeline};
+
+use crate::error::attempt;
+use crate::{Result, Server};
+
+const WRITE_PATIENCE: Duration = Duration::from_secs(60);
+
+impl Server {
+    /// The end of the WAL that is in its files. Any truncation or drop that has begun lies before it.
+    pub fn wal_end(&mut self) -> Result<(Timeline, Lsn)> {
+        let sql = "SELECT CASE WHEN pg_is_in_recovery() THEN greatest(timeline_id, min_recovery_end_timeline)
+                    ELSE ('x' || left(pg_walfile_name(pg_current_wal_flush_lsn()), 8))::bit(32)::integer END,
+                CASE WHEN pg_is_in_recovery() THEN greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn())
+                    ELSE pg_current_wal_flush_lsn() END
+            FROM pg_control_checkpoint(), pg_control_recovery()";
+        attempt("ask where the WAL ends", || {
+            let row = self.connection.query(sql, &[])?.only()?;
+            Ok((Timeline(row.parse(0)?), row.parse(1)?))
+        })
+    }
+
+    /// Whether pages that a crash or a backup tore may still be on disk. Replay mends those in
+    /// memory, and only a primary's crash recovery writes them before it lets anybody in.
+    pub fn may_hold_torn_pages(&mut self) -> Result<bool> {
+        let (timeline, _) = self.wal_end()?;
+        let sql = "SELECT CASE WHEN pg_is_in_recovery() THEN checkpoint_time <= greatest(pg_postmaster_start_time(),
+                    (SELECT max(backend_start) FROM pg_stat_activity WHERE backend_type = 'startup'))
+                ELSE timeline_id <> $1::integer END FROM pg_control_checkpoint()";
+        attempt("ask for the last checkpoint", || {
+            self.connection.query(sql, &[&timeline.0.to_string()])?.only()?.flag(0)
+        })
+    }
+
+    /// Waits until every write to a relation's file that is under way has ended, by seeing each
+    /// process outside one at least once. Returns false if one does not end.
+    pub fn outwait_writes(&mut self) -> Result<bool> {
+        let began = Instant::now();
+        let mut writers = self.writers()?;
+        while !writers.is_empty() && began.elapsed() < WRITE_PATIENCE {
+            self.interrupt.sleep((began.elapsed() / 10).min(Duration::from_millis(100)))?;
+            writers = &writers & &self.writers()?;
+        }
+        Ok(writers.is_empty())
+    }
+
+    fn writers(&mut self) -> Result<HashSet<u32>> {
+        let sql = "SELECT pid FROM pg_stat_get_activity(NULL)
+            WHERE wait_event IN ('DataFileWrite', 'DataFileExtend', 'CopyFileWrite', 'CopyFileCopy')";
+        attempt("see who is writing", || {
+            self.connection.query(sql, &[])?.into_iter().map(|row| row.parse(0)).collect()
+        })
+    }
+}
