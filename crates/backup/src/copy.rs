@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use check::compare::Census;
 use cluster::Item;
 use quietio::{Crew, Observer};
 use repo::{
@@ -42,6 +43,7 @@ pub struct Copied {
     pub reused_bytes: u64,
     pub pages_checked: u64,
     pub suspects: Suspects,
+    pub census: Census,
     pub shrunk_files: Vec<RawPath>,
     pub audit: Audit,
 }
@@ -131,6 +133,18 @@ impl<'a> Copier<'a> {
         if !self.audit && !task.unnamed.is_empty() && (task.unnamed == all || !is_scattered()?) {
             task.to_read = all - task.unnamed;
         }
+        // The server does not send a slot that it finds unchanged, so nothing may need its bytes.
+        let is_marked =
+            || parent.root.corrupt_files.iter().any(|mark| mark.path == task.file.info.path);
+        if matches!(self.files, Files::Sql(directory) if directory.has_extension)
+            && task.file.info.relation.is_some()
+            && self.facts.control.block_size as usize == SLOT_BYTES
+            && task.to_read == all
+            && task.inheritance.slots == all
+            && !(self.audit || is_marked() || is_scattered()?)
+        {
+            task.known = self.draft.repository().digests(&task.inheritance.extents())?;
+        }
         Ok(task)
     }
 }
@@ -168,14 +182,21 @@ impl Recorder<'_> {
     }
 
     fn end_piece(&mut self, stored: StoredPiece) -> Result<()> {
-        let StoredPiece { info, piece, read_slots, reused, flaws: Flaws { suspects, has_shrunk } } =
-            stored;
+        let StoredPiece {
+            info,
+            piece,
+            read_slots,
+            reused,
+            flaws: Flaws { suspects, zero_pages, has_shrunk },
+        } = stored;
         let bytes_of = |slots: usize| (slots * SLOT_BYTES).min(piece.length) as u64;
         let copied = &mut self.copied;
         copied.bytes += piece.length as u64;
         copied.read_bytes += bytes_of(read_slots);
         copied.reused_bytes += bytes_of(reused.iter().flatten().count());
-        if info.relation.is_some() {
+        if let Some(file) = info.relation {
+            copied.census.list(file, info.size.div_ceil(self.page_bytes));
+            copied.census.add_zeros(file, zero_pages.into_iter());
             copied.pages_checked += bytes_of(read_slots).div_ceil(self.page_bytes);
         }
         copied.suspects.add(&info, suspects);

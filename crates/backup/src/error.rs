@@ -6,6 +6,8 @@ pub enum Error {
     Cluster(cluster::Error),
     #[error(transparent)]
     Repository(repo::Error),
+    #[error(transparent)]
+    Comparing(check::Error),
     #[error(
         "the repository {0:?} is inside the data directory, and would be lost with it\nhint: name a folder outside it with --repo"
     )]
@@ -60,5 +62,15 @@ impl From<repo::Error> for Error {
 impl From<pgformat::Error> for Error {
     fn from(error: pgformat::Error) -> Self {
         Error::Cluster(error.into())
+    }
+}
+
+impl From<check::Error> for Error {
+    fn from(error: check::Error) -> Self {
+        if matches!(error, check::Error::Interrupted) {
+            Error::Interrupted
+        } else {
+            Error::Comparing(error)
+        }
     }
 }

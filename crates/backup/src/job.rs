@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use check::compare::Past;
 use cluster::{Configuration, Inventory, Server};
 use jiff::SignedDuration;
 use nix::unistd::{Uid, User};
@@ -71,7 +72,7 @@ pub fn identify(wish: &Wish, interrupt: &Interrupt) -> Result<ClusterIdentity> {
 pub(crate) struct Job<'a> {
     pub options: &'a Options,
     pub draft: &'a Draft<'a>,
-    crew: &'a Crew,
+    pub crew: &'a Crew,
     pub observer: &'a dyn Observer,
     cluster: ClusterIdentity,
     pub generation: u32,
@@ -109,36 +110,42 @@ impl<'a> Job<'a> {
         // Only a stream's slot is the tap's own. Any other tap might not outlast the wait for summaries.
         let tap = Some(tap).filter(|_| running.facts.kind == Kind::Replication);
         let footing = self.find_footing(&mut running, history.as_deref())?;
+        let past =
+            Past::of(self.draft.repository(), &self.cluster, start.timeline, history.as_deref())?;
         let Running { facts, files, handle, .. } = &mut running;
         let tap = tap.map_or_else(|| WalTap::open(facts, &Slot::Temporary, interrupt), Ok)?;
 
         let mut listings = ListingWriter::new(self.packs(PackKind::Listings));
         footing.parent.iter().try_for_each(|parent| listings.build_on(parent))?;
         let progress = WalProgress::new(start);
-        let ((mut stored, ended), (followed, (wal, wal_segments))) = std::thread::scope(|scope| {
-            let storer = MemoryStorer::new(self.packs(PackKind::Wal), self.options.compression);
-            let wal = scope.spawn(|| {
-                let mut storer = WalStorer::new(start, storer);
-                interrupt.raise_if_failed(|| {
-                    Ok((tap.follow(start, &progress, &mut storer)?, storer.seal()?))
-                })
-            });
-            let stored = interrupt.raise_if_failed(|| {
-                let stored = handle.during(&progress.received, interrupt, || {
-                    self.copy_files(facts, files, &footing, &progress, &mut listings)
-                })?;
-                self.observer.phase("finishing the WAL", None);
-                let ended = handle.stop(files, start)?;
-                progress.stop.get_or_init(|| ended.lsn);
-                Ok((stored, ended))
-            });
-            let wal = wal.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            source::both(stored, wal, |error| matches!(error, Error::Interrupted))
-        })?;
+        let ((mut stored, ended), (mut followed, (wal, wal_segments))) =
+            std::thread::scope(|scope| {
+                let storer = MemoryStorer::new(self.packs(PackKind::Wal), self.options.compression);
+                let wal = scope.spawn(|| {
+                    let mut storer = WalStorer::new(start, storer);
+                    interrupt.raise_if_failed(|| {
+                        Ok((tap.follow(start, &progress, &mut storer)?, storer.seal()?))
+                    })
+                });
+                let stored = interrupt.raise_if_failed(|| {
+                    let stored = handle.during(&progress.received, interrupt, || {
+                        self.copy_files(facts, files, &footing, &progress, &mut listings)
+                    })?;
+                    self.observer.phase("finishing the WAL", None);
+                    let ended = handle.stop(files, start)?;
+                    progress.stop.get_or_init(|| ended.lsn);
+                    Ok((stored, ended))
+                });
+                let wal = wal.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+                source::both(stored, wal, |error| matches!(error, Error::Interrupted))
+            })?;
 
         warnings.take().iter().for_each(|warning| self.observer.warn(warning));
         let suspects = std::mem::take(&mut stored.copied.suspects);
         let verdict = suspects.judge(&followed.first_touches, ended.lsn, running.handle.server());
+        let shortenings = std::mem::take(&mut followed.shortenings);
+        let (comparison, losses) =
+            self.find_losses(&past, &mut running, &stored.copied.census, shortenings)?;
         let described = self.describe_source(
             &mut running,
             &stored,
@@ -177,7 +184,7 @@ impl<'a> Job<'a> {
             basis: footing.basis(self.options.finding),
             sizes,
             listings: Listings { files: stored.listing, added, wal },
-            corrupt_files: verdict.corrupt_files,
+            corrupt_files: [verdict.corrupt_files, losses].concat(),
         };
         interrupt.check()?;
         self.draft.publish(&root)?;
@@ -187,6 +194,7 @@ impl<'a> Job<'a> {
             read_bytes: stored.copied.read_bytes,
             fallback_reason: footing.doubt,
             audit: Some(stored.copied.audit).filter(|_| self.options.finding == Finding::Audit),
+            comparison,
             pages_checked: stored.copied.pages_checked,
             pages_replaced_by_wal: verdict.excused_pages,
         })

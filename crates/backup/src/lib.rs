@@ -6,6 +6,7 @@ mod basis;
 mod copy;
 mod error;
 mod job;
+mod losses;
 mod summaries;
 mod wal;
 mod worker;
@@ -54,6 +55,8 @@ pub struct Outcome {
     /// Why WAL summaries were not used to compare with the parent.
     pub fallback_reason: Option<String>,
     pub audit: Option<Audit>,
+    /// Nothing for a first backup.
+    pub comparison: Option<check::Comparison>,
     pub pages_checked: u64,
     /// Pages that were stored bad, and that replay overwrites before anything reads them.
     pub pages_replaced_by_wal: u64,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pgformat::page;
 use quietio::{Buffer, BufferPool};
 use repo::{
     Digest, EncodedFrame, Encoder, Extent, FrameReader, Inheritance, LOOSE_SLOTS, Origin, Piece,
@@ -67,6 +68,8 @@ pub struct StoredPiece {
 #[derive(Default)]
 pub struct Flaws {
     pub suspects: Vec<Suspect>,
+    /// Counted from the start of the file.
+    pub zero_pages: Vec<u64>,
     pub has_shrunk: bool,
 }
 
@@ -131,7 +134,17 @@ impl<'a> Worker<'a> {
         let is_whole_file = task.piece.offset == 0 && task.piece.is_last;
         slots[task.piece.length..].fill(0);
         for bytes in task.byte_runs() {
-            let read = order.read(&mut slots[bytes], Some(&self.copier.checker))?;
+            let read = order.read(&mut slots[bytes.clone()], Some(&self.copier.checker))?;
+            task.to_read = task.to_read - read.unchanged;
+            let page_bytes = self.copier.checker.control.block_size as usize;
+            for (start, page) in
+                bytes.clone().step_by(page_bytes).zip(slots[bytes].chunks(page_bytes))
+            {
+                let is_read = !read.unchanged.contains(start / SLOT_BYTES);
+                if is_read && task.file.info.relation.is_some() && page::is_zeros(page) {
+                    flaws.zero_pages.push((task.piece.offset + start as u64) / page_bytes as u64);
+                }
+            }
             flaws.has_shrunk |= read.has_shrunk;
             flaws.suspects.extend(read.suspects);
             has_vanished |= read.length.is_none();

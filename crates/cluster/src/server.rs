@@ -144,6 +144,12 @@ impl Server {
         attempt("count the free connections", || self.connection.query(sql, &[])?.only()?.parse(0))
     }
 
+    pub fn system_identifier(&mut self) -> Result<u64> {
+        let sql = "SELECT system_identifier FROM pg_control_system()";
+        attempt("query the server", || self.connection.query(sql, &[])?.only()?.parse(0))
+            .map(i64::cast_unsigned)
+    }
+
     pub fn started_at(&mut self) -> Result<Timestamp> {
         attempt("query the server", || started_at(&mut self.connection))
     }

@@ -86,6 +86,12 @@ pub fn is_zeros(page: &[u8]) -> bool {
     is_clear(&page[..HEADER_BYTES.min(page.len())]) && is_clear(page)
 }
 
+/// Whether it has no line pointers.
+pub fn is_empty(page: &[u8]) -> bool {
+    page.first_chunk::<HEADER_BYTES>()
+        .is_none_or(|header| usize::from(u16_at(header, LOWER_OFFSET)) <= HEADER_BYTES)
+}
+
 /// The checksum that the header holds.
 pub fn stored_checksum(page: &[u8]) -> u16 {
     page.first_chunk::<HEADER_BYTES>().map_or(0, |header| u16_at(header, CHECKSUM_OFFSET))

@@ -1,6 +1,7 @@
 //! Commands and flags. Their doc comments are the help text.
 
 pub mod basebackup;
+pub mod check;
 mod combine;
 mod connection;
 pub mod wal;
@@ -52,6 +53,8 @@ pub enum Command {
     List(Common),
     /// Read back and check every stored byte, and look for gaps in the WAL
     Verify(Verify),
+    /// Find corrupt pages in a running or stopped cluster
+    Check(check::Check),
     /// Remove the backups and the WAL that no rule keeps, and free their space
     Expire(Expire),
     /// Keep a backup from expiring

@@ -153,6 +153,7 @@ fn run(command: Command, console: &Console) -> anyhow::Result<Exit> {
     match command {
         Command::Backup(args) => commands::backup::run(&args, &interrupt, console),
         Command::Restore(args) => commands::restore::run(&args, &interrupt, console),
+        Command::Check(args) => commands::check::run(&args, &interrupt, console),
         Command::List(args) => commands::list::run(&args, console),
         Command::Expire(args) => commands::expire::run(&args, &interrupt, console),
         Command::Pin(args) => commands::pin::run(&args, true, console),

@@ -60,6 +60,8 @@ fn is_settable(command: &str, flag: &Arg) -> bool {
         // Nobody means these for every later recovery.
         _ if id == "accept_loss" || flag.is_hide_set() => false,
         "pace" => false,
+        // A check of everything must not shrink unnoticed.
+        "check" => !["database", "relation", "fork"].contains(&id),
         "basebackup" => has_heading || id == "source",
         "stream" => has_heading || OF_STREAM.contains(&id),
         _ => true,

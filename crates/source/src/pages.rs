@@ -69,10 +69,7 @@ impl PageChecker<'_> {
         mut reread: Option<impl FnMut(&mut [u8], u64) -> Result<()>>,
     ) -> Result<Vec<Suspect>> {
         let page_bytes = self.control.block_size as usize;
-        let first_block = file
-            .segment
-            .wrapping_mul(self.control.segment_blocks)
-            .wrapping_add((offset / page_bytes as u64) as u32);
+        let first_block = self.block_at(file, offset);
         let block = |index: usize| first_block.wrapping_add(index as u32);
         let mut bad: Vec<_> = bytes
             .chunks(page_bytes)
@@ -101,6 +98,12 @@ impl PageChecker<'_> {
             .into_iter()
             .map(|(index, problem)| Suspect { block: block(index), problem })
             .collect())
+    }
+
+    /// Counted from the start of the fork.
+    pub fn block_at(&self, file: RelationFile, offset: u64) -> u32 {
+        let within = (offset / u64::from(self.control.block_size)) as u32;
+        file.segment.wrapping_mul(self.control.segment_blocks).wrapping_add(within)
     }
 
     pub fn problem(&self, page: &[u8], block: u32) -> Option<Problem> {

@@ -47,6 +47,7 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
             "read_bytes": outcome.read_bytes,
             "fallback_reason": outcome.fallback_reason,
             "audit": outcome.audit,
+            "comparison": outcome.comparison,
             "pages_checked": outcome.pages_checked,
             "pages_replaced_by_wal": outcome.pages_replaced_by_wal,
         });
@@ -61,11 +62,7 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
 fn summary(outcome: &backup::Outcome, seconds: f64, paced: &pacing::Report) -> Vec<String> {
     let (root, sizes) = (&outcome.root, outcome.root.sizes);
     let (first, last) = root.wal_ends();
-    let checks = if root.source.data_checksums {
-        "headers and checksums"
-    } else {
-        "headers only, since the cluster has no checksums"
-    };
+    let checks = describe::checks(root.source.data_checksums);
     let mut lines = vec![
         format!("Backup {} is stored and durable ({seconds:.1} s).", root.id),
         format!(
@@ -89,6 +86,7 @@ fn summary(outcome: &backup::Outcome, seconds: f64, paced: &pacing::Report) -> V
             format!("  reused   {} that was already stored{found}", show_size(sizes.reused_bytes)),
         );
     }
+    lines.extend(outcome.comparison.iter().map(describe::comparison));
     lines.extend(outcome.audit.iter().flat_map(audit));
     if outcome.pages_replaced_by_wal > 0 {
         lines.push(format!(

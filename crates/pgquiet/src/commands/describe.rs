@@ -1,5 +1,6 @@
 //! How a backup is shown. The JSON fields are a contract, kept apart from the stored root.
 
+use check::Comparison;
 use repo::{CorruptFile, Root};
 use serde_json::{Value, json};
 
@@ -86,6 +87,21 @@ pub fn wal_problems(survey: &wal::Survey) -> Vec<String> {
         format!("the archive begins after {}, where the last backup ends, so none of it can be recovered; take a new backup", end.segment)
     });
     gaps.chain(stranded).chain(rings).collect()
+}
+
+pub fn checks(data_checksums: bool) -> &'static str {
+    if data_checksums {
+        "headers and checksums"
+    } else {
+        "headers only, since the cluster has no checksums"
+    }
+}
+
+pub fn comparison(comparison: &Comparison) -> String {
+    match comparison {
+        Comparison::Compared { backup } => format!("  losses   compared with backup {backup}"),
+        Comparison::NotCompared { reason } => format!("  losses   not compared, because {reason}"),
+    }
 }
 
 pub fn corruption(files: &[CorruptFile]) -> Vec<String> {

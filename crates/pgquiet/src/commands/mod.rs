@@ -3,6 +3,7 @@
 pub mod backup;
 pub mod basebackup;
 mod bulk;
+pub mod check;
 pub mod combine;
 mod describe;
 pub mod expire;

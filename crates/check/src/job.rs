@@ -1,0 +1,257 @@
+//! The steps of a check, in order.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+
+use cluster::Item;
+use pacing::{Governor, LocalServers};
+use pgformat::relation::{self, Fork, RelationFile};
+use pgformat::wal::history_name;
+use pgformat::{Lsn, Timeline};
+use quietio::{Crew, Observer};
+use repo::{ClusterIdentity, RawPath, Repository};
+use source::PageChecker;
+
+use crate::compare::{Comparer, Comparison, Past};
+use crate::judge::Judge;
+use crate::progress::{Progress, StateFile};
+use crate::scan::{Scanned, Scanner, relation_of};
+use crate::selection::Chosen;
+use crate::site::{Live, Site};
+use crate::{Error, Flaw, Options, Outcome, Problem, Result, report};
+
+struct Job<'a> {
+    site: &'a Site,
+    live: Option<Live>,
+    chosen: Chosen,
+    progress: Progress,
+    crew: &'a Crew,
+    observer: &'a dyn Observer,
+}
+
+pub fn run(
+    options: &Options,
+    repository: Option<&Repository>,
+    crew: &Crew,
+    governor: &Governor,
+    observer: &dyn Observer,
+) -> Result<Outcome> {
+    let (site, mut live) = Site::open(&options.source, crew.pacer.interrupt(), observer)?;
+    let (timeline, wal_end) =
+        site.wal_end(&mut live)?.unwrap_or((site.control.timeline, Lsn(u64::MAX)));
+    let chosen = options.selection.resolve(&mut site.catalog(&mut live))?;
+    let past = repository.map(|repository| past_of(&site, repository, timeline)).transpose()?;
+    match &mut live {
+        Some(live) => live.server.be_watched_by(governor, observer)?,
+        None if governor.is_automatic() => governor.watch(LocalServers::default()),
+        None => {}
+    }
+
+    let (control, folder) = (&site.control, repository.map(Repository::folder));
+    let cluster = (&site.address, control.system_identifier, timeline, control.data_checksums);
+    let mut state = StateFile::new(
+        &options.state,
+        &format!("{cluster:?} {:?} {folder:?}", options.selection),
+        observer,
+    );
+    let earlier = state.load()?;
+    match (&earlier, options.resume) {
+        (Some(_), false) => {
+            observer.note("beginning again; --resume would have gone on with an interrupted check")
+        }
+        (None, true) => observer
+            .note("there is no interrupted check to resume, so this one begins at the start"),
+        _ => {}
+    }
+    let earlier = earlier.filter(|_| options.resume);
+    let resumed_from = earlier.as_ref().map(|_| state.path.clone());
+    let progress = earlier.unwrap_or_else(|| {
+        let base = past.as_ref().and_then(|past| past.newest_before(control.checkpoint_redo));
+        Progress {
+            basis: base.map(|root| (root.id, control.checkpoint_redo)),
+            ..Progress::default()
+        }
+    });
+    let _lease = repository
+        .zip(progress.basis)
+        .and_then(|(repository, (id, _))| repository.lease(&[id], observer));
+
+    let mut job = Job { site: &site, live, chosen, progress, crew, observer };
+    let finished = job.scan(wal_end, &mut state).and_then(|()| job.conclude(past.as_ref()));
+    let (comparison, findings) = finished.inspect_err(|_| state.save(&job.progress))?;
+    state.remove();
+    Ok(Outcome {
+        condition: site.condition,
+        source: site.kind(),
+        data_checksums: control.data_checksums,
+        used_extension: job.live.is_some_and(|live| live.extension.is_some()),
+        resumed_from,
+        tally: job.progress.tally,
+        comparison,
+        findings,
+    })
+}
+
+fn past_of<'a>(site: &Site, repository: &'a Repository, timeline: Timeline) -> Result<Past<'a>> {
+    let history = site.directory().read(&Path::new("pg_wal").join(history_name(timeline))).ok();
+    Past::of(
+        repository,
+        &ClusterIdentity::new(site.major, &site.control),
+        timeline,
+        history.as_deref(),
+    )
+}
+
+impl Job<'_> {
+    fn scan(&mut self, wal_end: Lsn, state: &mut StateFile<'_>) -> Result<()> {
+        let items = self.list()?;
+        let bytes_left =
+            items.iter().map(|(item, start)| item.size.unwrap_or(0).saturating_sub(*start)).sum();
+        self.observer.phase("checking", Some(bytes_left));
+        let checker =
+            &PageChecker { control: &self.site.control, wal_position: &AtomicU64::new(wal_end.0) };
+        let mut judge = Judge { site: self.site, live: &mut self.live, checker };
+        Scanner { files: &self.site.files, checker, crew: self.crew }.run(items, |mut scanned| {
+            if !scanned.suspects.is_empty() {
+                for flaw in judge.flaws_of(&mut scanned)? {
+                    if self.progress.flaws.last().is_none_or(|last| last.file != flaw.file) {
+                        self.observer.warn(&format!(
+                            "{:?}, block {}: {}",
+                            flaw.path, flaw.first_block, flaw.problem
+                        ));
+                    }
+                    flaw.add_to(&mut self.progress.flaws);
+                }
+            }
+            record(&mut self.progress, &scanned, checker.control.block_size);
+            self.observer.advance(scanned.piece.length as u64);
+            state.save_if_due(&self.progress);
+            Ok(())
+        })
+    }
+
+    /// What is left to check, each with the offset to begin at.
+    fn list(&mut self) -> Result<Vec<(Item, u64)>> {
+        self.observer.phase("listing the files", None);
+        let inventory = self.site.list(self.crew.pacer.interrupt())?;
+        inventory.warnings.iter().for_each(|warning| self.observer.warn(warning));
+        let Progress { reached, census, .. } = &mut self.progress;
+        let with_start = |item: Item| {
+            let (file, size) = RelationFile::parse(&item.path).zip(item.size)?;
+            census.list(file, size.div_ceil(self.site.control.block_size.into()));
+            let order = reached.as_ref().map(|(path, offset)| {
+                (RawPath(item.path.clone()).as_path().cmp(path.as_path()), *offset)
+            });
+            let start = match order {
+                Some((std::cmp::Ordering::Less, _)) => return None,
+                Some((std::cmp::Ordering::Equal, offset)) => offset,
+                _ => 0,
+            };
+            self.chosen.includes(file).then_some((item, start))
+        };
+        Ok(inventory.items.into_iter().filter_map(with_start).collect())
+    }
+
+    fn conclude(
+        &mut self,
+        past: Option<&Past<'_>>,
+    ) -> Result<(Option<Comparison>, Vec<report::Finding>)> {
+        let end = self.site.wal_end(&mut self.live)?;
+        let mut flaws = self.progress.flaws.clone();
+        let comparison = past.map(|past| self.compare(past, end, &mut flaws)).transpose()?;
+        self.add_absent_files(&mut flaws);
+        flaws.sort_by_key(|flaw| (flaw.file.relation.database, flaw.file, flaw.first_block));
+        let copies = past.map(|past| past.intact_copies(&flaws, self.crew)).transpose()?;
+        let findings = report::describe(
+            flaws,
+            copies,
+            self.site.condition,
+            &mut self.site.catalog(&mut self.live),
+        );
+        self.crew.pacer.interrupt().check()?;
+        Ok((comparison, findings))
+    }
+
+    fn compare(
+        &mut self,
+        past: &Past<'_>,
+        end: Option<(Timeline, Lsn)>,
+        flaws: &mut Vec<Flaw>,
+    ) -> Result<Comparison> {
+        let not_compared = |reason: &str| Ok(Comparison::NotCompared { reason: reason.into() });
+        let Some((timeline, wal_end)) = end else {
+            return not_compared("the cluster was not shut down cleanly");
+        };
+        let Some((id, settled)) = self.progress.basis else { return not_compared(Past::NO_BACKUP) };
+        let Some(base) = past.backups().find(|root| root.id == id) else {
+            return not_compared(&format!("backup {id} has expired since this check began"));
+        };
+        if timeline != past.history.timeline() {
+            return not_compared("the timeline changed during the check");
+        }
+        let (Site { files, major, control, .. }, crew, observer) =
+            (self.site, self.crew, self.observer);
+        let comparer = Comparer {
+            past,
+            base,
+            files,
+            major: *major,
+            control,
+            settled,
+            wal_end,
+            crew,
+            observer,
+        };
+        let (catalog, is_chosen) =
+            (&mut self.site.catalog(&mut self.live), |file| self.chosen.includes(file));
+        let (comparison, losses) =
+            match comparer.run(&self.progress.census, is_chosen, None, catalog) {
+                Err(Error::Repository(error)) if error.is_damage() => {
+                    return not_compared(&format!("backup {id} is damaged; run `pgquiet verify`"));
+                }
+                outcome => outcome?,
+            };
+        flaws.extend(losses);
+        Ok(comparison)
+    }
+
+    /// A relation that was asked for by name must not pass for want of anything to read.
+    fn add_absent_files(&mut self, flaws: &mut Vec<Flaw>) {
+        let reported: HashSet<_> = flaws.iter().map(|flaw| flaw.file).collect();
+        let (mut catalog, census) = (self.site.catalog(&mut self.live), &self.progress.census);
+        for &relation in self.chosen.storage.iter().flatten() {
+            let file = RelationFile { relation, fork: Fork::Main, segment: 0 };
+            if self.chosen.includes(file)
+                && !(census.has(file) || census.is_unlogged(relation) || reported.contains(&file))
+                && catalog.is_in_use(relation) == Some(true)
+            {
+                let folder = relation::database_folder(
+                    relation.tablespace,
+                    relation.database,
+                    &self.site.version_directory(),
+                );
+                let path = RawPath(format!("{folder}/{}", relation.number).into());
+                flaws.push(Flaw::new(&path, file, (0, 0), Problem::Vanished));
+            }
+        }
+    }
+}
+
+fn record(
+    progress: &mut Progress,
+    Scanned { file, piece, pages, zeros, .. }: &Scanned,
+    page_bytes: u32,
+) {
+    let (tally, first_page) = (&mut progress.tally, piece.offset / u64::from(page_bytes));
+    tally.files += u64::from(piece.offset == 0);
+    tally.pages += *pages as u64;
+    tally.zero_pages += zeros.len() as u64;
+    if piece.is_last || *pages < piece.length.div_ceil(page_bytes as usize) {
+        progress.census.cut(relation_of(file), first_page + *pages as u64);
+    }
+    progress
+        .census
+        .add_zeros(relation_of(file), zeros.iter().map(|&index| first_page + index as u64));
+    progress.reached = Some((file.info.path.clone(), piece.offset + piece.length.max(1) as u64));
+}

@@ -1,0 +1,56 @@
+//! The flags of `check`.
+
+use std::path::PathBuf;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+use pgformat::relation::Fork;
+
+use super::{CONNECTION, Connection, Pacing, repository_folder};
+
+#[derive(Args)]
+pub struct Check {
+    /// The data directory: of a stopped cluster, or if its path here is not the one that the server reports
+    #[arg(long, short = 'D')]
+    pub pgdata: Option<PathBuf>,
+    /// Only this database; may be repeated [default: all]
+    #[arg(long, value_name = "NAME")]
+    pub database: Vec<String>,
+    /// Only this relation, with its partitions, indexes and TOAST table; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub relation: Vec<String>,
+    /// Only these forks: main, fsm, vm or init
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub fork: Vec<Fork>,
+    /// Also find zeroed pages and lost files, by comparing with the last backup there
+    #[arg(long, value_parser = OsStringValueParser::new().try_map(repository_folder))]
+    pub repo: Option<PathBuf>,
+    /// How to read the files of a running server
+    #[arg(long, value_enum, default_value = "auto")]
+    pub source: Source,
+    /// Go on where an interrupted check with the same flags stopped
+    #[arg(long)]
+    pub resume: bool,
+    /// Where to keep the progress [default: a file in ~/.local/state/pgquiet]
+    #[arg(long, value_name = "FILE")]
+    pub state: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten, next_help_heading = CONNECTION)]
+    pub connection: Connection,
+    #[command(flatten)]
+    pub pacing: Pacing,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Source {
+    /// The first of these that works
+    // A stream cannot be read twice, but one settings file serves backups too.
+    #[value(alias = "replication")]
+    Auto,
+    /// The data directory, on the database host
+    Local,
+    /// The server's file functions, or the pgquiet extension
+    Sql,
+}
