@@ -9,6 +9,7 @@ mod budget;
 mod cache;
 mod cgroup;
 mod chart;
+mod check;
 mod combine;
 mod dataset;
 mod idle;
@@ -63,6 +64,15 @@ fn main() -> Result<()> {
     }
     if matches!(suite, Suite::Archive | Suite::All) {
         archive::run(&mut lab)?;
+    }
+    if matches!(suite, Suite::Check | Suite::All) {
+        check::run(&mut lab, check::speed)?;
+    }
+    if matches!(suite, Suite::CheckPaced | Suite::All) {
+        check::run(&mut lab, check::paced)?;
+    }
+    if matches!(suite, Suite::CheckLocking | Suite::All) {
+        check::run(&mut lab, check::locking)?;
     }
     // Last, since they change the dataset.
     if matches!(suite, Suite::Combine | Suite::All) {

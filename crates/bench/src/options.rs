@@ -24,6 +24,12 @@ pub enum Suite {
     Receivers,
     /// `wal push` and `wal fetch` of 200 segments, beside pgBackRest
     Archive,
+    /// `check` beside pg_checksums
+    Check,
+    /// The throughput that `check` takes from a saturated server
+    CheckPaced,
+    /// The extension's check, locking only suspects or every page
+    CheckLocking,
     /// All of these, with every part of impact
     All,
 }

@@ -59,6 +59,17 @@ impl Samples {
         }
     }
 
+    /// The mean, and its 95% confidence interval.
+    pub fn mean_with_interval(&self, row: &str, figure: &str, decimals: usize) -> String {
+        let values = self.sorted(row, figure).unwrap_or_default();
+        let (count, freedom) = (values.len() as f64, values.len() as f64 - 1.0);
+        let mean = values.iter().sum::<f64>() / count;
+        let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / freedom;
+        // Student's t, to within 1% from five values on.
+        let margin = (1.96 + 2.37 / freedom + 3.6 / freedom.powi(2)) * (variance / count).sqrt();
+        format!("{mean:.decimals$} ({:.decimals$} to {:.decimals$})", mean - margin, mean + margin)
+    }
+
     /// One row's median over another's; empty if either was not measured.
     pub fn ratio(&self, figure: &str, row: &str, base: &str) -> String {
         let medians = self.median(row, figure).zip(self.median(base, figure));
@@ -78,6 +89,7 @@ mod tests {
             samples.record(row, 1, &[("seconds", seconds)]).unwrap();
         }
         assert_eq!(samples.spread("a", "seconds", 1), "3.0 (1.0 to 9.0)");
+        assert_eq!(samples.mean_with_interval("a", "seconds", 0), "4 (-2 to 10)");
         assert_eq!(samples.spread("b", "seconds", 0), "6");
         assert_eq!(samples.ratio("seconds", "b", "a"), "2.00×");
         assert_eq!(samples.ratio("seconds", "b", "absent"), "");

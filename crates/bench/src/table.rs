@@ -14,7 +14,17 @@ pub fn print<const COLUMNS: usize>(
         1 => "One run.".to_owned(),
         count => format!("Medians of {count} runs, with their range in brackets."),
     };
-    println!("\n### {title}\n\n{method} {runs}\n");
+    print_with(title, &format!("{method} {runs}"), header, rows);
+}
+
+/// For figures that are not medians.
+pub fn print_with<const COLUMNS: usize>(
+    title: &str,
+    method: &str,
+    header: [&str; COLUMNS],
+    rows: impl IntoIterator<Item = [String; COLUMNS]>,
+) {
+    println!("\n### {title}\n\n{method}\n");
     println!("| {} |\n|---|{}", header.join(" | "), "--:|".repeat(COLUMNS - 1));
     for row in rows {
         println!("| {} |", row.join(" | "));

@@ -35,6 +35,7 @@ pub struct Cluster {
     data_dir: PathBuf,
     port: u16,
     tcp: bool,
+    preloaded: Option<PathBuf>,
     scratch: Scratch,
 }
 
@@ -43,7 +44,7 @@ impl Cluster {
         let scratch = Scratch::with_cleanup(STOP_SCRIPT);
         let data_dir = data_dir.unwrap_or_else(|| scratch.join("data"));
         let data_dir = std::path::absolute(data_dir).expect("the data directory has no name");
-        Self { major, data_dir, port: SOCKET_ONLY_PORT, tcp: false, scratch }
+        Self { major, data_dir, port: SOCKET_ONLY_PORT, tcp: false, preloaded: None, scratch }
     }
 
     /// Takes charge of a stopped data directory, changing neither its files nor their owner.
@@ -140,6 +141,11 @@ impl Cluster {
             .unwrap_or_else(|error| panic!("cannot append to {}: {error}", path.display()));
     }
 
+    /// From the next start, the server has this in `LD_PRELOAD`.
+    pub fn preload(&mut self, library: Option<PathBuf>) {
+        self.preloaded = library;
+    }
+
     /// From the next start, also listens on a free port of 127.0.0.1.
     pub fn listen_on_loopback(&mut self) {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|l| l.local_addr());
@@ -174,6 +180,7 @@ impl Cluster {
         ];
         let mut pg_ctl = self.pg_ctl("start");
         pg_ctl.arg("--log").arg(self.log_path());
+        pg_ctl.envs(self.preloaded.iter().map(|library| ("LD_PRELOAD", library)));
         for (name, value) in listening.iter().chain(settings) {
             // pg_ctl hands these to a shell.
             pg_ctl.arg("-o").arg(format!("-c {name}='{}'", value.replace('\'', r"'\''")));

@@ -92,6 +92,11 @@ impl Disk {
         &self.mount_point
     }
 
+    /// The device's bytes, for damage beneath the filesystem.
+    pub fn image(&self) -> &Path {
+        &self.image
+    }
+
     /// Makes the device read and write its image directly, so that it has no cache that a disk lacks.
     pub fn bypass_cache(&self) {
         let device = Command::new("findmnt").args(["-no", "SOURCE"]).arg(self.path()).run();

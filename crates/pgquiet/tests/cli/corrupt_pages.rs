@@ -7,21 +7,9 @@ use serde_json::{Value, json};
 use testkit::Cluster;
 
 use crate::harness::{
-    Method, PAGE_BYTES, Repo, add_table, assert_sound, flip_bit, overwrite, recover,
+    Method, PAGE_BYTES, Repo, assert_sound, flip_bit, overwrite, recover, still_cluster,
     summarizing_cluster,
 };
-
-/// Nothing but a query or a checkpoint writes its pages.
-fn still_cluster(checksums: bool, tables: &[&str]) -> Cluster {
-    let cluster = Cluster::builder()
-        .checksums(checksums)
-        .setting("autovacuum", "off")
-        .setting("bgwriter_lru_maxpages", "0")
-        .start();
-    tables.iter().for_each(|table| add_table(&cluster, table, 1));
-    cluster.sql("CHECKPOINT");
-    cluster
-}
 
 fn random_page() -> Vec<u8> {
     let hasher = BuildHasherDefault::<DefaultHasher>::new();

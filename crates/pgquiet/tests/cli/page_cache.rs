@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use testkit::page_cache::{evict, resident_pages, warm, warm_range};
 use testkit::{Cluster, Disk, Filesystem, files_under};
 
-use crate::harness::{Repo, add_table};
+use crate::harness::{Invocation, Repo, add_table, check};
 
 const MEGABYTE: u64 = 1 << 20;
 
@@ -19,7 +19,7 @@ fn percent_resident(pages: impl IntoIterator<Item = bool>) -> f64 {
     100.0 * pages.iter().filter(|&&resident| resident).count() as f64 / pages.len() as f64
 }
 
-fn backup_leaves_the_cache_as_found(read_path: &str) {
+fn leaves_the_cache_as_found(command: impl Fn(&Repo, &Cluster) -> Invocation) {
     // The temporary folder may be a tmpfs, whose pages are always resident.
     let disk = Disk::new(Filesystem::Ext4, 256);
     let source =
@@ -28,10 +28,10 @@ fn backup_leaves_the_cache_as_found(read_path: &str) {
         add_table(&source, table, 8);
         source.relation_path(table)
     });
-    source.sql("CHECKPOINT");
+    source.sql("CREATE EXTENSION pgquiet; CHECKPOINT");
     let repo = Repo::new();
-    // A first run brings the catalogs that a backup queries into the server's own buffers.
-    repo.backup(&source).succeeds();
+    // A first run brings the catalogs that it queries into the server's own buffers.
+    command(&repo, &source).succeeds();
 
     let base = source.data_dir().join("base");
     evict(&base);
@@ -41,7 +41,7 @@ fn backup_leaves_the_cache_as_found(read_path: &str) {
     }
     let files = files_under(&base);
     let before = residency(&files);
-    repo.backup(&source).arg("--full").option("--read-path", read_path).succeeds();
+    command(&repo, &source).succeeds();
     let after = residency(&files);
 
     assert_eq!(before.len(), after.len());
@@ -51,6 +51,26 @@ fn backup_leaves_the_cache_as_found(read_path: &str) {
     };
     let (cold, warm) = (still_resident(false), still_resident(true));
     assert!(cold <= 2.0 && warm >= 99.0, "{cold:.1}% of cold and {warm:.1}% of warm pages stayed");
+}
+
+fn backup_leaves_the_cache_as_found(read_path: &str) {
+    leaves_the_cache_as_found(|repo, source| {
+        repo.backup(source).args(&["--full", "--read-path", read_path])
+    });
+}
+
+#[test]
+fn a_check_leaves_the_cache_as_found() {
+    for way in ["local", "sql"] {
+        leaves_the_cache_as_found(|_, source| check(source).option("--source", way));
+    }
+}
+
+#[test]
+fn with_the_extension_a_remote_backup_leaves_the_cache_as_found() {
+    leaves_the_cache_as_found(|repo, source| {
+        repo.backup(source).args(&["--full", "--source", "sql"])
+    });
 }
 
 #[test]

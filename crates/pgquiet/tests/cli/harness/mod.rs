@@ -2,6 +2,7 @@
 
 mod archiving;
 mod base_backups;
+mod checking;
 mod data;
 mod increments;
 mod invocation;
@@ -14,6 +15,7 @@ pub use archiving::{
     await_synchronous, mark, marks, start_with_marks, switch_segment, wal, with_small_segments,
 };
 pub use base_backups::{BaseBackups, remove_output};
+pub use checking::{Way, bad_blocks, check, stall_writes, start_still, still_cluster};
 pub use data::{
     LANDMARK, PAGE_BYTES, add_landmark, add_table, add_tablespace, copy_tree, find_stored,
     fingerprint, flip_bit, overwrite, relation_in, small_cluster, tablespace_mapping,

@@ -1,0 +1,134 @@
+//! `check` beside a server that writes, replays or has crashed.
+
+use testkit::{Cluster, wait_until};
+
+use crate::harness::{
+    PAGE_BYTES, Repo, Way, bad_blocks, check, flip_bit, number, pgquiet, stall_writes, start_still,
+    still_cluster,
+};
+
+const CHURN: &str = "CREATE TEMP TABLE seed AS SELECT 1; DROP TABLE seed;
+    CREATE TABLE churn_:client_id AS SELECT generate_series(1, 20000) AS id; CREATE INDEX ON churn_:client_id (id);
+    DELETE FROM churn_:client_id WHERE id > 1000;
+    VACUUM churn_:client_id;
+    TRUNCATE churn_:client_id; DROP TABLE churn_:client_id;";
+
+fn busy_cluster() -> Cluster {
+    let builder =
+        Cluster::builder().setting("shared_buffers", "1MB").setting("synchronous_commit", "off");
+    let cluster = start_still(
+        builder.setting("summarize_wal", "on").setting("wal_keep_size", "1GB"),
+        &["cold"],
+    );
+    cluster.pgbench_init(1);
+    cluster
+}
+
+/// `PGQUIET_TEST_PAGE_CHECKS` asks for at least that many pages to be checked in each way.
+#[test]
+fn heavy_writes_give_no_false_report_and_hide_no_damaged_page() {
+    let cluster = busy_cluster();
+    let script = cluster.scratch().join("churn.sql");
+    std::fs::write(&script, CHURN).unwrap();
+    let repo = Repo::of(&cluster);
+    flip_bit(&cluster.relation_path("cold"), 9 * PAGE_BYTES + 5000);
+    let wanted: u64 =
+        std::env::var("PGQUIET_TEST_PAGE_CHECKS").map_or(0, |pages| pages.parse().unwrap());
+
+    let loads = [
+        cluster.load_with(&["--client=4"]),
+        cluster.load_with(&["--file", script.to_str().unwrap()]),
+    ];
+    for way in Way::ALL {
+        let (mut checks, mut pages) = (0, 0);
+        while checks < 13 || pages < wanted {
+            let mut command = way.check(&cluster);
+            if checks < 4 {
+                command = command.option("--repo", repo.path());
+            }
+            let report = way.report(command, 3);
+            assert_eq!(report["findings"].as_array().unwrap().len(), 1, "{report}");
+            assert_eq!(bad_blocks(&report), ["cold 9".into()].into(), "{report}");
+            assert!(checks >= 4 || report["comparison"]["state"] == "compared", "{report}");
+            (checks, pages) = (checks + 1, pages + number(&report, "pages_checked"));
+        }
+        println!("{way:?}: {pages} pages in {checks} checks");
+    }
+    loads.into_iter().for_each(testkit::Load::stop);
+}
+
+#[test]
+fn a_write_that_stalls_in_the_middle_of_a_page_is_waited_for() {
+    let mut cluster = busy_cluster();
+    stall_writes(&mut cluster);
+    let load = cluster.load_with(&["--client=8", "--skip-some-updates"]);
+    for way in Way::ALL {
+        for _ in 0..8 {
+            let command = way.check(&cluster).option("--database", "postgres");
+            way.report(command.option("--relation", "pgbench_accounts"), 0);
+        }
+    }
+    load.stop();
+}
+
+#[test]
+fn a_standby_is_judged_once_it_has_made_a_checkpoint_or_has_the_extension() {
+    let primary = still_cluster(true, &["items"]);
+    let standby = primary.standby();
+    standby.catch_up_with(&primary);
+    assert_eq!(check(&standby).json()["cluster"], "standby");
+    flip_bit(&standby.relation_path("items"), 5000);
+
+    check(&standby).exits(1).assert_prints(&["NOT PROVEN GOOD", "NOT JUDGED, because recovery"]);
+    for way in Way::ALL.into_iter().filter(|way| way.has_extension) {
+        assert_eq!(bad_blocks(&way.report(way.check(&standby), 3)), ["items 0".into()].into());
+    }
+    wait_until("the page is judged", || {
+        primary.sql("CREATE TEMP TABLE tick (); CHECKPOINT");
+        standby.catch_up_with(&primary);
+        standby.sql("CHECKPOINT; SELECT checkpoint_time > pg_postmaster_start_time() + '1s' FROM pg_control_checkpoint()") == "t"
+    });
+    check(&standby)
+        .exits(3)
+        .assert_prints(&["public.items in database postgres", "do not promote"]);
+    check(&primary).succeeds();
+}
+
+#[test]
+fn after_a_crash_a_torn_page_is_neither_good_nor_corrupt() {
+    let mut cluster = still_cluster(true, &["items"]);
+    let (repo, path) = (Repo::of(&cluster), cluster.relation_path("items"));
+    cluster.sql("DELETE FROM items WHERE id = 1");
+    cluster.kill();
+    flip_bit(&path, 5000);
+
+    let report =
+        repo.command("check").option("-D", cluster.data_dir()).arg("--json").exits(1).json();
+    assert_eq!([&report["cluster"], &report["findings"][0]["verdict"]], ["crashed", "unjudged"]);
+    assert_eq!([number(&report, "corrupt_pages"), number(&report, "unjudged_pages")], [0, 1]);
+    assert_eq!(report["comparison"]["state"], "not_compared");
+    cluster.start();
+    check(&cluster).succeeds();
+}
+
+#[test]
+fn a_data_directory_leads_to_its_own_server() {
+    let primary = still_cluster(true, &[]);
+    let standby = primary.standby();
+    let report = check(&primary).option("-D", standby.data_dir()).json();
+    assert_eq!(report["cluster"], "standby");
+    let misled = check(&primary).option("-D", standby.data_dir()).option("-U", "nobody");
+    misled.fails_with(&["cannot connect", "nobody"]);
+    pgquiet("check").option("-D", &**primary.scratch()).fails_with(&["is not a data directory"]);
+}
+
+#[test]
+fn a_server_that_starts_during_an_offline_check_fails_it() {
+    let mut cluster = still_cluster(true, &[]);
+    cluster.stop();
+    let mut running =
+        check(&cluster).option("-D", cluster.data_dir()).option("--max-rate", "15MB").spawn();
+    running.wait_for_message("checking");
+    running.while_paused(|| cluster.start());
+    running.fails_with(&["a server has started"]);
+}

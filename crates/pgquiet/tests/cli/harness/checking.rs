@@ -1,0 +1,83 @@
+//! The ways to check a cluster, and clusters to check.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use serde_json::Value;
+use testkit::{Cluster, ClusterBuilder, Run};
+
+use super::{Invocation, add_table, number, pgquiet};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Way {
+    pub source: &'static str,
+    pub has_extension: bool,
+}
+
+impl Way {
+    pub const ALL: [Way; 4] = [
+        Way { source: "local", has_extension: false },
+        Way { source: "sql", has_extension: false },
+        Way { source: "local", has_extension: true },
+        Way { source: "sql", has_extension: true },
+    ];
+
+    /// The extension is in a database of its own, which [`start_still`] makes.
+    pub fn check(self, server: &Cluster) -> Invocation {
+        let database = if self.has_extension { "helped" } else { "postgres" };
+        check(server).option("--source", self.source).option("-d", database)
+    }
+
+    #[track_caller]
+    pub fn report(self, invocation: Invocation, exit: i32) -> Value {
+        let report = invocation.arg("--json").exits(exit).json();
+        assert_eq!(report["source"], self.source);
+        assert_eq!(report["extension"], self.has_extension);
+        report
+    }
+}
+
+pub fn check(server: &Cluster) -> Invocation {
+    pgquiet("check").connected_to(server).env("XDG_STATE_HOME", server.scratch().join("state"))
+}
+
+/// Nothing but a query or a checkpoint writes its pages.
+pub fn start_still(builder: ClusterBuilder, tables: &[&str]) -> Cluster {
+    let builder = builder.setting("autovacuum", "off").setting("bgwriter_lru_maxpages", "0");
+    let cluster = builder.setting("fsync", "off").start();
+    cluster.sql("CREATE DATABASE helped");
+    cluster.sql_in("helped", "CREATE EXTENSION pgquiet");
+    tables.iter().for_each(|table| add_table(&cluster, table, 1));
+    cluster.sql("CHECKPOINT");
+    cluster
+}
+
+pub fn still_cluster(checksums: bool, tables: &[&str]) -> Cluster {
+    start_still(Cluster::builder().checksums(checksums), tables)
+}
+
+/// Restarts the server so that every hundredth write of a page stops halfway for a while.
+pub fn stall_writes(server: &mut Cluster) {
+    let (source, library) = (server.scratch().join("stall.c"), server.scratch().join("stall.so"));
+    std::fs::write(&source, include_str!("stall_writes.c")).unwrap();
+    Command::new("cc")
+        .args(["-shared", "-fPIC", "-Wall", "-Werror", "-o"])
+        .arg(&library)
+        .arg(source)
+        .run();
+    server.preload(Some(library));
+    server.restart();
+}
+
+/// Each page that is called corrupt, as "relation block".
+#[track_caller]
+pub fn bad_blocks(report: &Value) -> BTreeSet<String> {
+    let corrupt =
+        report["findings"].as_array().unwrap().iter().filter(|it| it["verdict"] == "corrupt");
+    let blocks = |finding: &Value| {
+        let relation = finding["relation"].as_str().unwrap_or("?").to_owned();
+        (number(finding, "block")..=number(finding, "last_block"))
+            .map(move |block| format!("{relation} {block}"))
+    };
+    corrupt.flat_map(blocks).collect()
+}
