@@ -91,6 +91,45 @@ need_postgres() {
     done
 }
 
+# need_extension MAJOR...: installs extension/ into each server, unless it has these sources already.
+need_extension() {
+    local major sources lock
+    sources=$(find extension -maxdepth 1 -type f ! -name '*.o' ! -name '*.so' ! -name '*.bc' -print0 |
+        LC_ALL=C sort -z | xargs -0 sha256sum | sha256sum)
+    claim_tools_folder
+    exec {lock}>"$TOOLS/extension.lock"
+    flock "$lock"
+    for major; do
+        local pg_config=${PGQUIET_TEST_PG:-$TOOLS}/pg$major/bin/pg_config stamp
+        stamp=$("$pg_config" --pkglibdir)/pgquiet.sources
+        if [[ ! -e $stamp || $(<"$stamp") != "$sources" ]]; then
+            say "Building the extension for PostgreSQL $major"
+            install_extension "$pg_config" >&2
+            echo "$sources" >"$stamp"
+        fi
+    done
+    exec {lock}>&-
+}
+
+# Each file is renamed into place, because servers of other test runs may be loading it.
+install_extension() (
+    have make || apt_install make || die "make is needed; as root, run: apt-get install make"
+    build=$(mktemp -d)
+    trap 'rm -rf "$build"' EXIT
+    # A copy, so that make cannot pick up objects from a build in the checkout.
+    cp extension/{Makefile,*.[ch],*.control,*.map,*.sql} "$build"
+    # conda's servers name a compiler, a warning, a header and an LLVM that only their builder had.
+    echo '#include <locale.h>' >"$build/xlocale.h"
+    flags=$("$1" --cflags | sed 's/-Wmissing-variable-declarations//')
+    flags+=" -Werror -Wall -Wextra -Wno-unused-parameter -isystem $("$1" --includedir-server)"
+    make --silent --jobs="$(nproc)" -C "$build" install DESTDIR="$build/staged" \
+        PG_CONFIG="$1" CC=cc with_llvm=no CFLAGS="$flags"
+    find "$build/staged" -type f -printf '/%P\n' | while read -r file; do
+        cp "$build/staged$file" "$file.new"
+        mv "$file.new" "$file"
+    done
+)
+
 have_libpq() { pkg-config --exists libpq 2>/dev/null; }
 
 need_build_tools() {

@@ -1,0 +1,20 @@
+//! The C extension in `extension/`, which `scripts/test` installs into every supported server.
+
+/// Makes a test for each version out of each function, which takes the version.
+macro_rules! on_every_major {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            on_every_major!(@each $test: pg14 14, pg15 15, pg16 16, pg17 17, pg18 18);
+        }
+    )+};
+    (@each $test:ident: $($name:ident $major:literal),+) => {$(
+        #[test]
+        fn $name() {
+            super::$test($major);
+        }
+    )+};
+}
+
+mod damage;
+mod read_range;
+mod server;

@@ -1,0 +1,73 @@
+//! Servers with the extension, and tables on them to damage.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use testkit::{Cluster, ClusterBuilder};
+
+pub const PAGE_BYTES: usize = 8192;
+
+/// Nothing reads or writes pages unless the test asks for it.
+pub fn builder(major: u32) -> ClusterBuilder {
+    Cluster::builder()
+        .major(major)
+        .setting("autovacuum", "off")
+        .setting("bgwriter_lru_maxpages", "0")
+        .setting("fsync", "off")
+}
+
+pub fn start(builder: ClusterBuilder) -> Cluster {
+    let server = builder.start();
+    server.sql("CREATE EXTENSION pgquiet");
+    server
+}
+
+pub struct Table {
+    /// Relative to the data directory.
+    pub file: String,
+    pub path: PathBuf,
+}
+
+impl Table {
+    /// One row to a page, frozen and written out, so that reading it dirties nothing.
+    pub fn create(server: &Cluster, name: &str, pages: usize) -> Table {
+        server.sql(&format!(
+            "CREATE TABLE {name} WITH (fillfactor = 10) AS
+                 SELECT id, repeat(md5(id::text), 30) AS filler
+                 FROM generate_series(0, {pages} - 1) id;
+             VACUUM FREEZE {name};
+             CHECKPOINT"
+        ));
+        Table::find(server, name)
+    }
+
+    pub fn find(server: &Cluster, name: &str) -> Table {
+        let file = server.sql(&format!("SELECT pg_relation_filepath('{name}')"));
+        Table { path: server.data_dir().join(&file), file }
+    }
+
+    pub fn page(&self, index: usize) -> Vec<u8> {
+        let mut page = vec![0; PAGE_BYTES];
+        let file = File::open(&self.path).unwrap();
+        file.read_exact_at(&mut page, (index * PAGE_BYTES) as u64).unwrap();
+        page
+    }
+
+    pub fn write(&self, index: usize, bytes: &[u8]) {
+        let file = File::options().write(true).open(&self.path).unwrap();
+        file.write_all_at(bytes, (index * PAGE_BYTES) as u64).unwrap();
+    }
+
+    pub fn flip_bit(&self, index: usize) {
+        let mut page = self.page(index);
+        page[PAGE_BYTES - 100] ^= 1;
+        self.write(index, &page);
+    }
+
+    /// What `pg_check_range` says of each page.
+    pub fn states(&self, server: &Cluster) -> Vec<u8> {
+        let call = format!("pg_check_range('{}', 0, 1 << 30)", self.file);
+        hex::decode(server.sql(&format!("SELECT encode(states, 'hex') FROM {call}"))).unwrap()
+    }
+}

@@ -1,0 +1,29 @@
+MODULE_big = pgquiet
+OBJS = \
+	check_range.o \
+	compress.o \
+	counters.o \
+	digest.o \
+	page.o \
+	pgquiet.o \
+	quiet_read.o \
+	read_range.o \
+	relation_file.o \
+	residency.o \
+	results.o \
+	settings.o \
+	verdict.o
+
+EXTENSION = pgquiet
+DATA = pgquiet--1.0.sql
+
+PG_CFLAGS = -Wno-declaration-after-statement $(CFLAGS_VECTORIZE)
+# Libraries share one namespace in the server, and before 16 they export every name by default.
+SHLIB_LINK = -Wl,--version-script=$(srcdir)/exports.map $(filter -llz4 -lzstd,$(LIBS))
+
+PG_CONFIG ?= pg_config
+PGXS := $(shell $(PG_CONFIG) --pgxs)
+include $(PGXS)
+
+$(OBJS): $(wildcard $(srcdir)/*.h)
+page.o: override CFLAGS += $(CFLAGS_UNROLL_LOOPS)

@@ -1,0 +1,30 @@
+/* What checks have done: in the whole cluster if the library is preloaded, else in this session. */
+#pragma once
+
+#include "portability/instr_time.h"
+
+typedef enum Counter
+{
+	PAGES_READ,
+	PAGES_RECHECKED,
+	BAD_PAGES,
+	READ_MICROSECONDS,
+	SLEEP_MICROSECONDS,
+	COUNTER_COUNT
+} Counter;
+
+extern void counters_keep_in_session(void);
+extern void counters_request_memory(void);
+extern void counters_attach(void);
+
+extern void counter_add(Counter counter, uint64 amount);
+
+/* On a clock that never steps back. */
+static inline uint64
+now_microseconds(void)
+{
+	instr_time	now;
+
+	INSTR_TIME_SET_CURRENT(now);
+	return INSTR_TIME_GET_MICROSEC(now);
+}

@@ -1,0 +1,17 @@
+/* The pgquiet.* configuration parameters. */
+#pragma once
+
+typedef struct Settings
+{
+	bool		always_lock;
+	double		cost_delay_ms;
+	int			cost_limit;
+	int			cost_page;
+	double		scrub_cost_delay_ms;	/* negative: use cost_delay_ms */
+	int			scrub_interval_s;		/* zero: off */
+} Settings;
+
+extern Settings settings;
+
+extern void settings_define(void);
+extern void settings_reload_if_asked(void);
