@@ -1,6 +1,7 @@
 MODULE_big = pgquiet
 OBJS = \
 	check_range.o \
+	check_relation.o \
 	compress.o \
 	counters.o \
 	digest.o \
@@ -11,11 +12,18 @@ OBJS = \
 	relation_file.o \
 	residency.o \
 	results.o \
+	scrub_files.o \
+	scrub_state.o \
+	scrub_views.o \
+	scrubber.o \
 	settings.o \
+	throttle.o \
 	verdict.o
 
 EXTENSION = pgquiet
 DATA = pgquiet--1.0.sql
+REGRESS = arguments relations privileges
+REGRESS_OPTS = --inputdir=$(srcdir)/test --load-extension=pgquiet
 
 PG_CFLAGS = -Wno-declaration-after-statement $(CFLAGS_VECTORIZE)
 # Libraries share one namespace in the server, and before 16 they export every name by default.

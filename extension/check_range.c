@@ -5,6 +5,7 @@
 #include "utils/pg_lsn.h"
 
 #include "compat.h"
+#include "throttle.h"
 #include "verdict.h"
 
 /* Clients rely on these numbers. */
@@ -44,12 +45,10 @@ static void
 require_whole_pages(const RelationFile *file, int64 start, int32 length)
 {
 	if (start < 0 || length < 0 || start % BLCKSZ != 0 || length % BLCKSZ != 0)
-		ereport(ERROR,
-				errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				errmsg("start and length must be multiples of %d, and not negative", BLCKSZ));
 	if (relation_file_block(file, 0) + start / BLCKSZ > MaxBlockNumber)
-		ereport(ERROR,
-				errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				errmsg("start is beyond the last block that a relation can have"));
 }
 
@@ -58,41 +57,46 @@ Datum
 pgquiet_check_range(PG_FUNCTION_ARGS)
 {
 	const char *path = text_to_cstring(PG_GETARG_TEXT_PP(0));
-	int64		start = PG_GETARG_INT64(1);
-	int32		length = PG_GETARG_INT32(2);
+	int64 start = PG_GETARG_INT64(1);
+	int32 length = PG_GETARG_INT32(2);
 	RelationFile file;
 
 	if (!relation_file_parse(path, &file))
-		ereport(ERROR,
-				errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-				errmsg("\"%s\" is not the path of a relation file", path),
-				errhint("Give a path as pg_relation_filepath() does. Temporary relations do not count."));
+		ereport(
+			ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			errmsg("\"%s\" is not the path of a relation file", path),
+			errhint(
+				"Give a path as pg_relation_filepath() does. Temporary relations do not count."));
 	require_whole_pages(&file, start, length);
 
-	int			wanted = length / BLCKSZ;
-	int			done = 0;
-	bytea	   *states = palloc(VARHDRSZ + wanted);
-	XLogRecPtr	newest_lsn = InvalidXLogRecPtr;
-	int			judged;
+	int wanted = length / BLCKSZ;
+	int done = 0;
+	bytea *states = palloc(VARHDRSZ + wanted);
+	XLogRecPtr newest_lsn = InvalidXLogRecPtr;
+	int asked;
+	int judged;
 
 	do
 	{
-		Verdict		verdicts[BATCH_PAGES];
+		Verdict verdicts[BATCH_PAGES];
 
-		judged = judge_pages(&file, start / BLCKSZ + done, Min(wanted - done, BATCH_PAGES), verdicts);
+		asked = throttle_admit(wanted - done);
+		judged = judge_pages(&file, start / BLCKSZ + done, asked, verdicts);
 		if (judged < 0 && errno == ENOENT)
 			PG_RETURN_NULL();
 		if (judged < 0)
-			ereport(ERROR, errcode_for_file_access(), errmsg("could not open file \"%s\": %m", path));
+			ereport(ERROR, errcode_for_file_access(),
+					errmsg("could not open file \"%s\": %m", path));
+		throttle_charge(judged);
 		for (int i = 0; i < judged; i++)
 		{
 			VARDATA(states)[done++] = state_of(&verdicts[i]);
 			newest_lsn = Max(newest_lsn, verdicts[i].page.lsn);
 		}
-	} while (judged == BATCH_PAGES && done < wanted);
+	} while (judged == asked && done < wanted);
 	SET_VARSIZE(states, VARHDRSZ + done);
 
-	Row			row = {0};
+	Row row = {0};
 
 	row_add(&row, PointerGetDatum(states));
 	row_add(&row, LSNGetDatum(newest_lsn));

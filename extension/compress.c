@@ -25,7 +25,7 @@ static size_t
 compress_into(char *output, size_t room, const char *input, size_t length)
 {
 	/* The lowest ordinary level, as the time is taken from the database. */
-	size_t		written = ZSTD_compress(output, room, input, length, 1);
+	size_t written = ZSTD_compress(output, room, input, length, 1);
 
 	return ZSTD_isError(written) ? 0 : written;
 }
@@ -35,12 +35,12 @@ const char *
 compress_if_smaller(bytea **data)
 {
 #ifdef METHOD
-	size_t		length = VARSIZE(*data) - VARHDRSZ;
+	size_t length = VARSIZE(*data) - VARHDRSZ;
 
 	if (length > 1)
 	{
-		bytea	   *smaller = palloc(VARHDRSZ + length);
-		size_t		written = compress_into(VARDATA(smaller), length - 1, VARDATA(*data), length);
+		bytea *smaller = palloc(VARHDRSZ + length);
+		size_t written = compress_into(VARDATA(smaller), length - 1, VARDATA(*data), length);
 
 		if (written > 0)
 		{

@@ -32,7 +32,7 @@ counters_request_memory(void)
 void
 counters_attach(void)
 {
-	bool		found;
+	bool found;
 
 	counters = ShmemInitStruct("pgquiet counters", sizeof(session_counters), &found);
 	if (!found)
@@ -56,7 +56,7 @@ PG_FUNCTION_INFO_V1(pgquiet_stats);
 Datum
 pgquiet_stats(PG_FUNCTION_ARGS)
 {
-	Row			row = {0};
+	Row row = {0};
 
 	row_add(&row, BoolGetDatum(counters != session_counters));
 	row_add(&row, Int64GetDatum(counter_value(PAGES_READ)));

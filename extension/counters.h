@@ -23,7 +23,7 @@ extern void counter_add(Counter counter, uint64 amount);
 static inline uint64
 now_microseconds(void)
 {
-	instr_time	now;
+	instr_time now;
 
 	INSTR_TIME_SET_CURRENT(now);
 	return INSTR_TIME_GET_MICROSEC(now);

@@ -29,14 +29,14 @@ typedef uint32 Lanes __attribute__((vector_size(LANES * sizeof(uint32))));
 #ifdef __clang__
 #define PICK(left, right, ...) __builtin_shufflevector(left, right, __VA_ARGS__)
 #else
-#define PICK(left, right, ...) __builtin_shuffle(left, right, (Lanes) {__VA_ARGS__})
+#define PICK(left, right, ...) __builtin_shuffle(left, right, (Lanes){__VA_ARGS__})
 #endif
-#define EVERY_LANE(word) ((Lanes) {0} + (uint32) (word))
+/* For constants only: GCC 12 spreads a variable lane by lane, and warns about its own work. */
+#define EVERY_LANE(word) ((Lanes){0} + (uint32) (word))
 #define ROTATE_RIGHT(lanes, bits) ((lanes) >> (bits) | (lanes) << (32 - (bits)))
 
-static const uint32 initial_words[8] = {
-	0x6A09E667, 0xBB67AE85, 0x3C6EF372, 0xA54FF53A, 0x510E527F, 0x9B05688C, 0x1F83D9AB, 0x5BE0CD19
-};
+static const uint32 initial_words[8] = {0x6A09E667, 0xBB67AE85, 0x3C6EF372, 0xA54FF53A,
+										0x510E527F, 0x9B05688C, 0x1F83D9AB, 0x5BE0CD19};
 
 /* Each row is the one before it, permuted as the second row shows. */
 static const uint8 word_order[ROUNDS][16] = {
@@ -53,10 +53,10 @@ static const uint8 word_order[ROUNDS][16] = {
 INLINED void
 mix(Lanes *state, int column, int slant, const Lanes *word, int first_bits, int second_bits)
 {
-	Lanes	   *a = &state[column];
-	Lanes	   *b = &state[4 + (column + slant) % 4];
-	Lanes	   *c = &state[8 + (column + 2 * slant) % 4];
-	Lanes	   *d = &state[12 + (column + 3 * slant) % 4];
+	Lanes *a = &state[column];
+	Lanes *b = &state[4 + (column + slant) % 4];
+	Lanes *c = &state[8 + (column + 2 * slant) % 4];
+	Lanes *d = &state[12 + (column + 3 * slant) % 4];
 
 	*a += *b + *word;
 	*d = ROTATE_RIGHT(*d ^ *a, first_bits);
@@ -65,14 +65,24 @@ mix(Lanes *state, int column, int slant, const Lanes *word, int first_bits, int 
 }
 
 INLINED void
-compress(Lanes *chain, const Lanes *block, const Lanes *counter, uint32 flags)
+compress(Lanes *chain, const Lanes *block, const Lanes *counter, const Lanes *flags)
 {
-	Lanes		state[16] = {
-		chain[0], chain[1], chain[2], chain[3], chain[4], chain[5], chain[6], chain[7],
-		EVERY_LANE(initial_words[0]), EVERY_LANE(initial_words[1]),
-		EVERY_LANE(initial_words[2]), EVERY_LANE(initial_words[3]),
-		*counter, EVERY_LANE(0), EVERY_LANE(BLOCK_BYTES), EVERY_LANE(flags)
-	};
+	Lanes state[16] = {chain[0],
+					   chain[1],
+					   chain[2],
+					   chain[3],
+					   chain[4],
+					   chain[5],
+					   chain[6],
+					   chain[7],
+					   EVERY_LANE(initial_words[0]),
+					   EVERY_LANE(initial_words[1]),
+					   EVERY_LANE(initial_words[2]),
+					   EVERY_LANE(initial_words[3]),
+					   *counter,
+					   EVERY_LANE(0),
+					   EVERY_LANE(BLOCK_BYTES),
+					   *flags};
 
 	UNROLLED
 	for (int round = 0; round < ROUNDS; round++)
@@ -99,14 +109,14 @@ compress(Lanes *chain, const Lanes *block, const Lanes *counter, uint32 flags)
 INLINED void
 load_transposed(Lanes *words, const char *in_first_chunk)
 {
-	Lanes		rows[8];
-	Lanes		pairs[8];
-	Lanes		quads[8];
+	Lanes rows[8];
+	Lanes pairs[8];
+	Lanes quads[8];
 
 	UNROLLED
 	for (int i = 0; i < 8; i++)
 	{
-		Lanes		row;
+		Lanes row;
 
 		memcpy(&row, in_first_chunk + i * CHUNK_BYTES, sizeof(row));
 		rows[i] = row;
@@ -120,7 +130,7 @@ load_transposed(Lanes *words, const char *in_first_chunk)
 	UNROLLED
 	for (int i = 0; i < 4; i++)
 	{
-		int			pair = i / 2 * 4 + i % 2;
+		int pair = i / 2 * 4 + i % 2;
 
 		quads[2 * i] = PICK(pairs[pair], pairs[pair + 2], 0, 1, 8, 9, 4, 5, 12, 13);
 		quads[2 * i + 1] = PICK(pairs[pair], pairs[pair + 2], 2, 3, 10, 11, 6, 7, 14, 15);
@@ -138,31 +148,40 @@ hash_slot(const char *slot, char *digest)
 {
 	const Lanes chunk_numbers = {0, 1, 2, 3, 4, 5, 6, 7};
 	const Lanes zeros = {0};
-	Lanes		chain[8];
-	Lanes		block[16];
+	Lanes chain[8];
+	Lanes block[16];
 
+	UNROLLED
 	for (int i = 0; i < 8; i++)
 		chain[i] = EVERY_LANE(initial_words[i]);
 	for (int offset = 0; offset < CHUNK_BYTES; offset += BLOCK_BYTES)
 	{
+		Lanes flags = zeros;
+
+		if (offset == 0)
+			flags = EVERY_LANE(CHUNK_START);
+		if (offset == CHUNK_BYTES - BLOCK_BYTES)
+			flags = EVERY_LANE(CHUNK_END);
 		load_transposed(block, slot + offset);
 		load_transposed(block + 8, slot + offset + BLOCK_BYTES / 2);
-		compress(chain, block, &chunk_numbers,
-				 (offset == 0 ? CHUNK_START : 0) | (offset == CHUNK_BYTES - BLOCK_BYTES ? CHUNK_END : 0));
+		compress(chain, block, &chunk_numbers, &flags);
 	}
 	for (int parents = LANES / 2; parents > 0; parents /= 2)
 	{
+		Lanes flags = parents == 1 ? EVERY_LANE(PARENT | ROOT) : EVERY_LANE(PARENT);
+
+		UNROLLED
 		for (int i = 0; i < 8; i++)
 		{
 			block[i] = PICK(chain[i], chain[i], 0, 2, 4, 6, 0, 2, 4, 6);
 			block[i + 8] = PICK(chain[i], chain[i], 1, 3, 5, 7, 1, 3, 5, 7);
 			chain[i] = EVERY_LANE(initial_words[i]);
 		}
-		compress(chain, block, &zeros, parents == 1 ? PARENT | ROOT : PARENT);
+		compress(chain, block, &zeros, &flags);
 	}
 	for (size_t i = 0; i < DIGEST_BYTES / sizeof(uint32); i++)
 	{
-		uint32		word = chain[i][0];
+		uint32 word = chain[i][0];
 
 		memcpy(digest + i * sizeof(word), &word, sizeof(word));
 	}
@@ -170,15 +189,13 @@ hash_slot(const char *slot, char *digest)
 
 #ifdef __x86_64__
 /* No wider than AVX2 here, but it rotates in one instruction and has twice the registers. */
-__attribute__((target("avx512vl")))
-static void
+__attribute__((target("avx512vl"))) static void
 hash_slot_avx512(const char *slot, char *digest)
 {
 	hash_slot(slot, digest);
 }
 
-__attribute__((target("avx2")))
-static void
+__attribute__((target("avx2"))) static void
 hash_slot_avx2(const char *slot, char *digest)
 {
 	hash_slot(slot, digest);

@@ -11,8 +11,7 @@ static uint16 portable_checksum(char *page, BlockNumber block);
 #include "storage/checksum_impl.h"
 
 #ifdef __x86_64__
-__attribute__((flatten, target("avx2")))
-static uint16
+__attribute__((flatten, target("avx2"))) static uint16
 avx2_checksum(char *page, BlockNumber block)
 {
 	return portable_checksum(page, block);
@@ -38,12 +37,10 @@ is_all_zeros(const char *page)
 static bool
 is_possible(const PageHeaderData *header)
 {
-	return (header->pd_flags & ~PD_VALID_FLAG_BITS) == 0 &&
-		header->pd_lower <= header->pd_upper &&
-		header->pd_upper <= header->pd_special &&
-		header->pd_special <= BLCKSZ &&
-		header->pd_special % MAXIMUM_ALIGNOF == 0 &&
-		header->pd_pagesize_version == (BLCKSZ | PG_PAGE_LAYOUT_VERSION);
+	return (header->pd_flags & ~PD_VALID_FLAG_BITS) == 0 && header->pd_lower <= header->pd_upper &&
+		   header->pd_upper <= header->pd_special && header->pd_special <= BLCKSZ &&
+		   header->pd_special % MAXIMUM_ALIGNOF == 0 &&
+		   header->pd_pagesize_version == (BLCKSZ | PG_PAGE_LAYOUT_VERSION);
 }
 
 Examination
@@ -52,19 +49,19 @@ page_examine(char *page, BlockNumber block, bool checksums)
 	const PageHeaderData *header = (const PageHeaderData *) page;
 
 	if (header->pd_upper == 0)
-		return (Examination) {.condition = is_all_zeros(page) ? PAGE_ZEROS : PAGE_NEW_BUT_NOT_ZEROS};
+		return (Examination){.condition = is_all_zeros(page) ? PAGE_ZEROS : PAGE_NEW_BUT_NOT_ZEROS};
 	if (!is_possible(header))
-		return (Examination) {.condition = PAGE_BAD_HEADER};
+		return (Examination){.condition = PAGE_BAD_HEADER};
 	if (checksums)
 	{
-		uint16		computed = checksum(page, block);
+		uint16 computed = checksum(page, block);
 
 		if (computed != header->pd_checksum)
-			return (Examination) {.condition = PAGE_BAD_CHECKSUM,
-								  .stored_checksum = header->pd_checksum,
-								  .computed_checksum = computed};
+			return (Examination){.condition = PAGE_BAD_CHECKSUM,
+								 .stored_checksum = header->pd_checksum,
+								 .computed_checksum = computed};
 	}
-	return (Examination) {.condition = PAGE_GOOD, .lsn = PageGetLSN(page)};
+	return (Examination){.condition = PAGE_GOOD, .lsn = PageGetLSN(page)};
 }
 
 const char *

@@ -17,10 +17,10 @@ typedef enum Condition
 
 typedef struct Examination
 {
-	Condition	condition;
-	uint16		stored_checksum;	/* these two for PAGE_BAD_CHECKSUM */
-	uint16		computed_checksum;
-	XLogRecPtr	lsn;				/* zero unless PAGE_GOOD */
+	Condition condition;
+	uint16 stored_checksum; /* these two for PAGE_BAD_CHECKSUM */
+	uint16 computed_checksum;
+	XLogRecPtr lsn; /* zero unless PAGE_GOOD */
 } Examination;
 
 /* The block number counts from the start of the fork. The page must be private memory. */

@@ -7,6 +7,8 @@
 #include "storage/lwlock.h"
 
 #include "counters.h"
+#include "scrub_state.h"
+#include "scrubber.h"
 #include "settings.h"
 
 PG_MODULE_MAGIC;
@@ -21,6 +23,7 @@ static void
 request_shared_memory(void)
 {
 	counters_request_memory();
+	scrub_state_request_memory();
 }
 
 #if PG_VERSION_NUM >= 150000
@@ -42,6 +45,7 @@ on_shared_memory_startup(void)
 		next_startup_hook();
 	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
 	counters_attach();
+	scrub_state_attach();
 	LWLockRelease(AddinShmemInitLock);
 }
 
@@ -63,4 +67,5 @@ _PG_init(void)
 #endif
 	next_startup_hook = shmem_startup_hook;
 	shmem_startup_hook = on_shared_memory_startup;
+	scrubber_register();
 }

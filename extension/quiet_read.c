@@ -22,7 +22,7 @@
 static bool
 switch_flag(QuietFile *file, int flag, bool on)
 {
-	int			flags = on ? file->flags | flag : file->flags & ~flag;
+	int flags = on ? file->flags | flag : file->flags & ~flag;
 
 	if (flags != file->flags && fcntl(file->descriptor, F_SETFL, flags) != 0)
 		return false;
@@ -34,12 +34,12 @@ bool
 quiet_open(QuietFile *file, const char *path)
 {
 	/* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
-	*file = (QuietFile) {.descriptor = OpenTransientFile(path, O_RDONLY | O_NONBLOCK),
-						 .flags = O_NONBLOCK};
+	*file = (QuietFile){.descriptor = OpenTransientFile(path, O_RDONLY | O_NONBLOCK),
+						.flags = O_NONBLOCK};
 	if (file->descriptor < 0)
 		return false;
 
-	int			failure = 0;
+	int failure = 0;
 
 	if (fstat(file->descriptor, &file->status) != 0)
 		failure = errno;
@@ -69,21 +69,21 @@ static bool
 read_directly(QuietFile *file, char *buffer, size_t length, off_t offset)
 {
 	return ((uintptr_t) buffer | length | offset) % DIRECT_ALIGNMENT == 0 &&
-		switch_flag(file, O_DIRECT, true) &&
-		pread(file->descriptor, buffer, length, offset) == (ssize_t) length;
+		   switch_flag(file, O_DIRECT, true) &&
+		   pread(file->descriptor, buffer, length, offset) == (ssize_t) length;
 }
 
 static ssize_t
 read_through_cache(QuietFile *file, char *buffer, size_t length, off_t offset, int flags)
 {
-	size_t		filled = 0;
+	size_t filled = 0;
 
 	if (!switch_flag(file, O_DIRECT, false))
 		return -1;
 	while (filled < length)
 	{
 		struct iovec rest = {buffer + filled, length - filled};
-		ssize_t		count = preadv2(file->descriptor, &rest, 1, offset + filled, flags);
+		ssize_t count = preadv2(file->descriptor, &rest, 1, offset + filled, flags);
 
 		if (count == 0)
 			break;
@@ -98,7 +98,7 @@ read_through_cache(QuietFile *file, char *buffer, size_t length, off_t offset, i
 static ssize_t
 read_by_best_means(QuietFile *file, char *buffer, size_t length, off_t offset)
 {
-	ssize_t		count;
+	ssize_t count;
 
 	if (residency_is_cold(file, offset, length) && read_directly(file, buffer, length, offset))
 	{
@@ -117,7 +117,7 @@ read_by_best_means(QuietFile *file, char *buffer, size_t length, off_t offset)
 	residency_note(file, offset, length);
 	count = read_through_cache(file, buffer, length, offset, 0);
 
-	int			read_errno = errno;
+	int read_errno = errno;
 
 	residency_drop_noted_cold(file, offset, length);
 	errno = read_errno;
@@ -132,7 +132,7 @@ quiet_read(QuietFile *file, char *buffer, size_t length, off_t offset)
 
 	pgstat_report_wait_start(WAIT_EVENT_DATA_FILE_READ);
 
-	ssize_t		count = read_by_best_means(file, buffer, length, offset);
+	ssize_t count = read_by_best_means(file, buffer, length, offset);
 
 	pgstat_report_wait_end();
 	return count;

@@ -8,10 +8,10 @@
 
 typedef struct QuietFile
 {
-	int			descriptor;
-	struct stat status;			/* as of opening */
-	int			flags;
-	bool		lacks_dontcache;
+	int descriptor;
+	struct stat status; /* as of opening */
+	int flags;
+	bool lacks_dontcache;
 } QuietFile;
 
 /* False, with errno set, unless the path leads to a regular file that can be opened. */

@@ -18,8 +18,7 @@ require_path_in_data_directory(const char *path)
 {
 	/* With a slash at each end, one search finds ".." wherever it stands. */
 	if (path[0] == '\0' || is_absolute_path(path) || strstr(psprintf("/%s/", path), "/../"))
-		ereport(ERROR,
-				errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				errmsg("path \"%s\" must be relative to the data directory, without \"..\"", path));
 }
 
@@ -47,7 +46,7 @@ keep_freed_memory(void)
 static bytea *
 read_file(const char *path, int64 start, int32 length)
 {
-	QuietFile	file;
+	QuietFile file;
 
 	if (!quiet_open(&file, path))
 	{
@@ -57,11 +56,11 @@ read_file(const char *path, int64 start, int32 length)
 	}
 
 	/* The header goes just before aligned memory, so that the kernel fills the value in place. */
-	size_t		wanted = Max(Min(length, file.status.st_size - start), 0);
+	size_t wanted = Max(Min(length, file.status.st_size - start), 0);
 	const char *memory = palloc(VARHDRSZ + DIRECT_ALIGNMENT + TYPEALIGN(SLOT_BYTES, wanted));
-	char	   *bytes = (char *) TYPEALIGN(DIRECT_ALIGNMENT, memory + VARHDRSZ);
-	bytea	   *data = (bytea *) (bytes - VARHDRSZ);
-	ssize_t		count = quiet_read(&file, bytes, wanted, start);
+	char *bytes = (char *) TYPEALIGN(DIRECT_ALIGNMENT, memory + VARHDRSZ);
+	bytea *data = (bytea *) (bytes - VARHDRSZ);
+	ssize_t count = quiet_read(&file, bytes, wanted, start);
 
 	if (count < 0)
 		ereport(ERROR, errcode_for_file_access(), errmsg("could not read file \"%s\": %m", path));
@@ -75,17 +74,17 @@ read_file(const char *path, int64 start, int32 length)
 static bytea *
 leave_out_known_slots(bytea *data, const bytea *known)
 {
-	size_t		length = VARSIZE(data) - VARHDRSZ;
-	size_t		slots = (length + SLOT_BYTES - 1) / SLOT_BYTES;
-	size_t		comparable = Min(VARSIZE_ANY_EXHDR(known) / DIGEST_BYTES, length / SLOT_BYTES);
-	bytea	   *digests = palloc(VARHDRSZ + slots * DIGEST_BYTES);
-	size_t		kept = 0;
+	size_t length = VARSIZE(data) - VARHDRSZ;
+	size_t slots = (length + SLOT_BYTES - 1) / SLOT_BYTES;
+	size_t comparable = Min(VARSIZE_ANY_EXHDR(known) / DIGEST_BYTES, length / SLOT_BYTES);
+	bytea *digests = palloc(VARHDRSZ + slots * DIGEST_BYTES);
+	size_t kept = 0;
 
 	for (size_t slot = 0; slot < slots; slot++)
 	{
-		size_t		offset = slot * SLOT_BYTES;
-		size_t		slot_length = Min(length - offset, SLOT_BYTES);
-		char	   *digest = VARDATA(digests) + slot * DIGEST_BYTES;
+		size_t offset = slot * SLOT_BYTES;
+		size_t slot_length = Min(length - offset, SLOT_BYTES);
+		char *digest = VARDATA(digests) + slot * DIGEST_BYTES;
 
 		CHECK_FOR_INTERRUPTS();
 		digest_slot(VARDATA(data) + offset, digest);
@@ -109,29 +108,29 @@ pgquiet_read_range(PG_FUNCTION_ARGS)
 		PG_RETURN_NULL();
 
 	const char *path = text_to_cstring(PG_GETARG_TEXT_PP(0));
-	int64		start = PG_GETARG_INT64(1);
-	int32		length = PG_GETARG_INT32(2);
-	bool		compress = !PG_ARGISNULL(3) && PG_GETARG_BOOL(3);
+	int64 start = PG_GETARG_INT64(1);
+	int32 length = PG_GETARG_INT32(2);
+	bool compress = !PG_ARGISNULL(3) && PG_GETARG_BOOL(3);
 	const bytea *known = PG_ARGISNULL(4) ? NULL : PG_GETARG_BYTEA_PP(4);
 
 	require_path_in_data_directory(path);
 	if (start < 0 || length < 0 || length > MAX_RANGE_BYTES)
-		ereport(ERROR,
-				errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-				errmsg("start must not be negative, and length must be from 0 to %d", MAX_RANGE_BYTES));
+		ereport(
+			ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			errmsg("start must not be negative, and length must be from 0 to %d", MAX_RANGE_BYTES));
 	if (known && VARSIZE_ANY_EXHDR(known) % DIGEST_BYTES != 0)
-		ereport(ERROR,
-				errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				errmsg("the length of known_digests must be a multiple of %d", DIGEST_BYTES));
 	keep_freed_memory();
 
-	bytea	   *data = read_file(path, start, length);
-	Row			row = {0};
+	bytea *data = read_file(path, start, length);
+	Row row = {0};
 
 	if (data == NULL)
 		PG_RETURN_NULL();
 	row_add(&row, Int32GetDatum(VARSIZE(data) - VARHDRSZ));
-	row_add_if(&row, known != NULL, PointerGetDatum(known ? leave_out_known_slots(data, known) : NULL));
+	row_add_if(&row, known != NULL,
+			   PointerGetDatum(known ? leave_out_known_slots(data, known) : NULL));
 	row_add_text(&row, compress ? compress_if_smaller(&data) : "none");
 	row_add(&row, PointerGetDatum(data));
 	return row_as_result(&row, fcinfo);

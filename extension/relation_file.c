@@ -4,11 +4,10 @@
 
 #include "relation_file.h"
 
-static void pg_attribute_printf(2, 3)
-append(RelationPath *path, const char *format,...)
+static void pg_attribute_printf(2, 3) append(RelationPath *path, const char *format, ...)
 {
-	size_t		used = strlen(path->text);
-	va_list		arguments;
+	size_t used = strlen(path->text);
+	va_list arguments;
 
 	va_start(arguments, format);
 	vsnprintf(path->text + used, sizeof(path->text) - used, format, arguments);
@@ -25,8 +24,8 @@ relation_file_path(const RelationFile *file)
 	else if (file->tablespace == DEFAULTTABLESPACE_OID)
 		append(&path, "base/%u/", file->database);
 	else
-		append(&path, "pg_tblspc/%u/%s/%u/",
-			   file->tablespace, TABLESPACE_VERSION_DIRECTORY, file->database);
+		append(&path, "pg_tblspc/%u/%s/%u/", file->tablespace, TABLESPACE_VERSION_DIRECTORY,
+			   file->database);
 
 	if (file->temporary_owner != NOT_TEMPORARY)
 		append(&path, "t%d_", file->temporary_owner);
@@ -41,7 +40,7 @@ relation_file_path(const RelationFile *file)
 static bool
 take_text(const char **rest, const char *expected)
 {
-	size_t		length = strlen(expected);
+	size_t length = strlen(expected);
 
 	if (strncmp(*rest, expected, length) != 0)
 		return false;
@@ -52,7 +51,7 @@ take_text(const char **rest, const char *expected)
 static bool
 take_positive(const char **rest, uint32 *number)
 {
-	char	   *end;
+	char *end;
 
 	*number = (uint32) strtoul(*rest, &end, 10);
 	*rest = end;
@@ -79,9 +78,11 @@ take_directory(const char **rest, RelationFile *file)
 bool
 relation_file_parse(const char *path, RelationFile *file)
 {
+	(void) take_text(&path, "./");
+
 	const char *rest = path;
 
-	*file = (RelationFile) {.fork = MAIN_FORKNUM, .temporary_owner = NOT_TEMPORARY};
+	*file = (RelationFile){.fork = MAIN_FORKNUM, .temporary_owner = NOT_TEMPORARY};
 	if (!take_directory(&rest, file) || !take_positive(&rest, &file->number))
 		return false;
 	if (take_text(&rest, "_"))
@@ -103,10 +104,8 @@ int
 relation_file_compare(const RelationFile *left, const RelationFile *right)
 {
 	const uint32 keys[][2] = {
-		{left->tablespace, right->tablespace},
-		{left->database, right->database},
-		{left->number, right->number},
-		{left->fork, right->fork},
+		{left->tablespace, right->tablespace}, {left->database, right->database},
+		{left->number, right->number},		   {left->fork, right->fork},
 		{left->segment, right->segment},
 	};
 

@@ -22,18 +22,18 @@
 
 typedef struct PageSpan
 {
-	off_t		first;
-	off_t		end;
+	off_t first;
+	off_t end;
 } PageSpan;
 
 static struct
 {
-	dev_t		device;
-	ino_t		inode;
-	uint64		last_used;
-	PageSpan	span;
+	dev_t device;
+	ino_t inode;
+	uint64 last_used;
+	PageSpan span;
 	unsigned char warm[(MAX_RANGE_BYTES + NOTED_AHEAD_BYTES) / SMALLEST_PAGE_BYTES + 2];
-}			notes;
+} notes;
 
 static off_t
 page_bytes(void)
@@ -44,17 +44,17 @@ page_bytes(void)
 static PageSpan
 pages_of(off_t offset, size_t length)
 {
-	return (PageSpan) {offset / page_bytes(), (offset + length + page_bytes() - 1) / page_bytes()};
+	return (PageSpan){offset / page_bytes(), (offset + length + page_bytes() - 1) / page_bytes()};
 }
 
 /* Calls every page warm on failure, so that nothing looks like ours to drop. */
 static void
 ask_kernel(const QuietFile *file, PageSpan span, unsigned char *warm)
 {
-	size_t		count = span.end - span.first;
-	size_t		length = count * page_bytes();
-	void	   *mapping = mmap(NULL, length, PROT_READ, MAP_SHARED,
-							   file->descriptor, span.first * page_bytes());
+	size_t count = span.end - span.first;
+	size_t length = count * page_bytes();
+	void *mapping =
+		mmap(NULL, length, PROT_READ, MAP_SHARED, file->descriptor, span.first * page_bytes());
 
 	if (mapping == MAP_FAILED || mincore(mapping, length, warm) != 0)
 		memset(warm, 1, count);
@@ -68,14 +68,14 @@ bool
 residency_is_cold(const QuietFile *file, off_t offset, size_t length)
 {
 	/* Laid out as struct cachestat_range and struct cachestat, which starts with the count. */
-	uint64		range[2] = {offset, length};
-	uint64		counts[5] = {0};
+	uint64 range[2] = {offset, length};
+	uint64 counts[5] = {0};
 
 	if (syscall(CACHESTAT_SYSCALL, file->descriptor, range, counts, 0) == 0)
 		return counts[0] == 0;
 
 	unsigned char warm[MAX_RANGE_BYTES / SMALLEST_PAGE_BYTES + 1];
-	PageSpan	span = pages_of(offset, length);
+	PageSpan span = pages_of(offset, length);
 
 	ask_kernel(file, span, warm);
 	return memchr(warm, 1, span.end - span.first) == NULL;
@@ -85,14 +85,14 @@ static bool
 notes_cover(const QuietFile *file, off_t page)
 {
 	return notes.span.first <= page && page < notes.span.end &&
-		notes.device == file->status.st_dev && notes.inode == file->status.st_ino;
+		   notes.device == file->status.st_dev && notes.inode == file->status.st_ino;
 }
 
 void
 residency_note(const QuietFile *file, off_t offset, size_t length)
 {
-	PageSpan	wanted = pages_of(offset, length + NOTED_AHEAD_BYTES);
-	off_t		kept = 0;
+	PageSpan wanted = pages_of(offset, length + NOTED_AHEAD_BYTES);
+	off_t kept = 0;
 
 	if (notes_cover(file, wanted.first) &&
 		now_microseconds() - notes.last_used < NOTES_IDLE_MICROSECONDS)
@@ -102,28 +102,28 @@ residency_note(const QuietFile *file, off_t offset, size_t length)
 	}
 
 	/* Pages past the end are not cold: the server may be about to write them. */
-	off_t		file_end = pages_of(0, file->status.st_size).end;
-	PageSpan	missing = {wanted.first + kept, Min(wanted.end, file_end)};
+	off_t file_end = pages_of(0, file->status.st_size).end;
+	PageSpan missing = {wanted.first + kept, Min(wanted.end, file_end)};
 
 	if (missing.first < missing.end)
 		ask_kernel(file, missing, notes.warm + kept);
 	notes.device = file->status.st_dev;
 	notes.inode = file->status.st_ino;
 	notes.last_used = now_microseconds();
-	notes.span = (PageSpan) {wanted.first, Max(missing.first, missing.end)};
+	notes.span = (PageSpan){wanted.first, Max(missing.first, missing.end)};
 }
 
 void
 residency_drop_noted_cold(const QuietFile *file, off_t offset, size_t length)
 {
-	PageSpan	span = pages_of(offset, length);
-	off_t		end = Min(span.end, notes.span.end);
+	PageSpan span = pages_of(offset, length);
+	off_t end = Min(span.end, notes.span.end);
 
 	if (!notes_cover(file, span.first))
 		return;
 	for (off_t page = span.first; page < end; page++)
 	{
-		off_t		run_start = page;
+		off_t run_start = page;
 
 		while (page < end && !notes.warm[page - notes.span.first])
 			page++;

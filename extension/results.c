@@ -32,7 +32,7 @@ row_add_text(Row *row, const char *string)
 static TupleDesc
 declared_columns(FunctionCallInfo fcinfo)
 {
-	TupleDesc	declared;
+	TupleDesc declared;
 
 	if (get_call_result_type(fcinfo, NULL, &declared) != TYPEFUNC_COMPOSITE)
 		elog(ERROR, "function is not declared to return rows");
@@ -43,8 +43,7 @@ static void
 require_same_width(const Row *row, TupleDesc declared)
 {
 	if (row->columns != declared->natts)
-		ereport(ERROR,
-				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("the pgquiet library does not match the extension in this database"),
 				errhint("Drop the extension and create it again."));
 }
@@ -52,7 +51,7 @@ require_same_width(const Row *row, TupleDesc declared)
 Datum
 row_as_result(Row *row, FunctionCallInfo fcinfo)
 {
-	TupleDesc	declared = BlessTupleDesc(declared_columns(fcinfo));
+	TupleDesc declared = BlessTupleDesc(declared_columns(fcinfo));
 
 	require_same_width(row, declared);
 	return HeapTupleGetDatum(heap_form_tuple(declared, row->values, row->nulls));
@@ -64,16 +63,15 @@ result_set_begin(FunctionCallInfo fcinfo)
 	ReturnSetInfo *set = (ReturnSetInfo *) fcinfo->resultinfo;
 
 	if (set == NULL || !IsA(set, ReturnSetInfo) || !(set->allowedModes & SFRM_Materialize))
-		ereport(ERROR,
-				errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("a set of rows cannot be returned here"));
 
 	MemoryContext caller = MemoryContextSwitchTo(set->econtext->ecxt_per_query_memory);
 
 	set->returnMode = SFRM_Materialize;
 	set->setDesc = declared_columns(fcinfo);
-	set->setResult = tuplestore_begin_heap(set->allowedModes & SFRM_Materialize_Random,
-										   false, work_mem);
+	set->setResult =
+		tuplestore_begin_heap(set->allowedModes & SFRM_Materialize_Random, false, work_mem);
 	MemoryContextSwitchTo(caller);
 }
 
@@ -84,4 +82,10 @@ result_set_add(FunctionCallInfo fcinfo, Row *row)
 
 	require_same_width(row, set->setDesc);
 	tuplestore_putvalues(set->setResult, set->setDesc, row->values, row->nulls);
+
+	/* A ruined table has millions of rows, and the store can spill them only if they are its own.
+	 */
+	for (int column = 0; column < row->columns; column++)
+		if (!row->nulls[column] && !TupleDescAttr(set->setDesc, column)->attbyval)
+			pfree(DatumGetPointer(row->values[column]));
 }

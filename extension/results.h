@@ -7,9 +7,9 @@
 
 typedef struct Row
 {
-	int			columns;
-	Datum		values[MAX_COLUMNS];
-	bool		nulls[MAX_COLUMNS];
+	int columns;
+	Datum values[MAX_COLUMNS];
+	bool nulls[MAX_COLUMNS];
 } Row;
 
 /* Adds the value, or NULL if it is not present. */
@@ -20,6 +20,6 @@ extern void row_add_text(Row *row, const char *string);
 
 extern Datum row_as_result(Row *row, FunctionCallInfo fcinfo);
 
-/* For functions that return a set. */
+/* For functions that return a set. Adding a row frees its values. */
 extern void result_set_begin(FunctionCallInfo fcinfo);
 extern void result_set_add(FunctionCallInfo fcinfo, Row *row);

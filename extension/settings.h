@@ -3,12 +3,12 @@
 
 typedef struct Settings
 {
-	bool		always_lock;
-	double		cost_delay_ms;
-	int			cost_limit;
-	int			cost_page;
-	double		scrub_cost_delay_ms;	/* negative: use cost_delay_ms */
-	int			scrub_interval_s;		/* zero: off */
+	bool always_lock;
+	double cost_delay_ms;
+	int cost_limit;
+	int cost_page;
+	double scrub_cost_delay_ms; /* negative: use cost_delay_ms */
+	int scrub_interval_s;		/* zero: off */
 } Settings;
 
 extern Settings settings;

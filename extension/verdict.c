@@ -28,9 +28,9 @@
 typedef struct Batch
 {
 	const RelationFile *file;
-	QuietFile	source;
-	bool		checksums;
-	uint64		read_microseconds;
+	QuietFile source;
+	bool checksums;
+	uint64 read_microseconds;
 } Batch;
 
 /* Room for a batch and one more page, kept so that later calls cause no page faults. */
@@ -40,7 +40,8 @@ batch_memory(void)
 	static char *memory;
 
 	if (memory == NULL)
-		memory = MemoryContextAlloc(TopMemoryContext, (BATCH_PAGES + 1) * BLCKSZ + DIRECT_ALIGNMENT);
+		memory =
+			MemoryContextAlloc(TopMemoryContext, (BATCH_PAGES + 1) * BLCKSZ + DIRECT_ALIGNMENT);
 	return (char *) TYPEALIGN(DIRECT_ALIGNMENT, memory);
 }
 
@@ -48,9 +49,9 @@ batch_memory(void)
 static int
 read_pages(Batch *batch, char *bytes, uint32 first, int count)
 {
-	uint64		started = now_microseconds();
-	ssize_t		length = quiet_read(&batch->source, bytes, (size_t) count * BLCKSZ,
-									(off_t) first * BLCKSZ);
+	uint64 started = now_microseconds();
+	ssize_t length =
+		quiet_read(&batch->source, bytes, (size_t) count * BLCKSZ, (off_t) first * BLCKSZ);
 
 	batch->read_microseconds += now_microseconds() - started;
 	return length < 0 ? -1 : (int) (length / BLCKSZ);
@@ -61,7 +62,7 @@ static Buffer
 pin_if_resident(const RelationFile *file, BlockNumber block)
 {
 	RelFileLocator locator = {file->tablespace, file->database, file->number};
-	BufferTag	tag;
+	BufferTag tag;
 
 	/* Only this session writes its temporary relations, and not through shared buffers. */
 	if (file->temporary_owner != NOT_TEMPORARY)
@@ -69,17 +70,17 @@ pin_if_resident(const RelationFile *file, BlockNumber block)
 
 	InitBufferTag(&tag, &locator, file->fork, block);
 
-	uint32		hash = BufTableHashCode(&tag);
-	LWLock	   *partition = BufMappingPartitionLock(hash);
+	uint32 hash = BufTableHashCode(&tag);
+	LWLock *partition = BufMappingPartitionLock(hash);
 
 	for (;;)
 	{
 		LWLockAcquire(partition, LW_SHARED);
 
-		int			id = BufTableLookup(&tag, hash);
+		int id = BufTableLookup(&tag, hash);
 
 		/* A query that trips over a bad page leaves a buffer that is mapped but never valid. */
-		bool		valid = id >= 0 && (pg_atomic_read_u32(&GetBufferDescriptor(id)->state) & BM_VALID);
+		bool valid = id >= 0 && (pg_atomic_read_u32(&GetBufferDescriptor(id)->state) & BM_VALID);
 
 		LWLockRelease(partition);
 		if (!valid)
@@ -105,7 +106,7 @@ wait_for_unbuffered_writes(const Batch *batch, uint32 page)
 static int
 read_excluding_writers(Batch *batch, char *bytes, uint32 page, CachedCopy *copy)
 {
-	Buffer		buffer = pin_if_resident(batch->file, relation_file_block(batch->file, page));
+	Buffer buffer = pin_if_resident(batch->file, relation_file_block(batch->file, page));
 
 	if (!BufferIsValid(buffer))
 	{
@@ -115,8 +116,8 @@ read_excluding_writers(Batch *batch, char *bytes, uint32 page, CachedCopy *copy)
 
 	LockBuffer(buffer, BUFFER_LOCK_EXCLUSIVE);
 
-	int			outcome = read_pages(batch, bytes, page, 1);
-	uint32		state = pg_atomic_read_u32(&GetBufferDescriptor(buffer - 1)->state);
+	int outcome = read_pages(batch, bytes, page, 1);
+	uint32 state = pg_atomic_read_u32(&GetBufferDescriptor(buffer - 1)->state);
 
 	UnlockReleaseBuffer(buffer);
 	*copy = (state & BM_DIRTY) ? COPY_DIRTY : COPY_CLEAN;
@@ -139,8 +140,8 @@ is_unlinked(const Batch *batch)
 static bool
 settle(Batch *batch, uint32 page, char *earlier, bool was_read, Verdict *verdict)
 {
-	char	   *latest = batch_memory() + BATCH_PAGES * BLCKSZ;
-	bool		failed_before = false;
+	char *latest = batch_memory() + BATCH_PAGES * BLCKSZ;
+	bool failed_before = false;
 
 	for (;;)
 	{
@@ -148,24 +149,25 @@ settle(Batch *batch, uint32 page, char *earlier, bool was_read, Verdict *verdict
 		if (was_read)
 			wait_for_unbuffered_writes(batch, page);
 
-		int			outcome = read_excluding_writers(batch, latest, page, &verdict->copy);
-		bool		final;
+		int outcome = read_excluding_writers(batch, latest, page, &verdict->copy);
+		bool final;
 
 		if (outcome == 0)
 			return false;
 		if (outcome < 0)
 		{
-			verdict->page = (Examination) {.condition = PAGE_UNREADABLE};
+			verdict->page = (Examination){.condition = PAGE_UNREADABLE};
 			final = failed_before;
 			failed_before = true;
 		}
 		else
 		{
-			verdict->page = page_examine(latest, relation_file_block(batch->file, page),
-										 batch->checksums);
+			verdict->page =
+				page_examine(latest, relation_file_block(batch->file, page), batch->checksums);
 			if (!is_bad(verdict->page.condition))
 				return true;
-			final = verdict->copy != COPY_NONE || (was_read && memcmp(earlier, latest, BLCKSZ) == 0);
+			final =
+				verdict->copy != COPY_NONE || (was_read && memcmp(earlier, latest, BLCKSZ) == 0);
 			memcpy(earlier, latest, BLCKSZ);
 			was_read = true;
 		}
@@ -177,24 +179,24 @@ settle(Batch *batch, uint32 page, char *earlier, bool was_read, Verdict *verdict
 static int
 judge_open_file(Batch *batch, uint32 first, int count, Verdict *verdicts)
 {
-	char	   *pages = batch_memory();
-	int			present = settings.always_lock ? -1 : read_pages(batch, pages, first, count);
+	char *pages = batch_memory();
+	int present = settings.always_lock ? -1 : read_pages(batch, pages, first, count);
 	/* Going page by page also narrows a read error down. */
-	bool		was_read = present >= 0;
-	int			judged;
-	int			rechecked = 0;
-	int			bad = 0;
+	bool was_read = present >= 0;
+	int judged;
+	int rechecked = 0;
+	int bad = 0;
 
 	for (judged = 0; judged < (was_read ? present : count); judged++)
 	{
-		char	   *bytes = pages + judged * BLCKSZ;
-		uint32		page = first + judged;
-		Verdict    *verdict = &verdicts[judged];
+		char *bytes = pages + judged * BLCKSZ;
+		uint32 page = first + judged;
+		Verdict *verdict = &verdicts[judged];
 
 		if (was_read)
 		{
-			verdict->page = page_examine(bytes, relation_file_block(batch->file, page),
-										 batch->checksums);
+			verdict->page =
+				page_examine(bytes, relation_file_block(batch->file, page), batch->checksums);
 			verdict->copy = COPY_NONE;
 			if (!is_bad(verdict->page.condition))
 				continue;
@@ -216,7 +218,7 @@ int
 judge_pages(const RelationFile *file, uint32 first, int count, Verdict *verdicts)
 {
 	RelationPath path = relation_file_path(file);
-	Batch		batch = {.file = file, .checksums = DataChecksumsEnabled()};
+	Batch batch = {.file = file, .checksums = DataChecksumsEnabled()};
 
 	Assert(count <= BATCH_PAGES);
 	CHECK_FOR_INTERRUPTS();
@@ -224,8 +226,8 @@ judge_pages(const RelationFile *file, uint32 first, int count, Verdict *verdicts
 		return -1;
 
 	/* A read that runs past the end could not be a direct one. */
-	off_t		remaining = Max(batch.source.status.st_size / BLCKSZ - first, 0);
-	int			judged = judge_open_file(&batch, first, Min(count, remaining), verdicts);
+	off_t remaining = Max(batch.source.status.st_size / BLCKSZ - first, 0);
+	int judged = judge_open_file(&batch, first, Min(count, remaining), verdicts);
 
 	quiet_close(&batch.source);
 	return judged;
@@ -235,10 +237,9 @@ void
 row_add_bad_page(Row *row, const RelationFile *file, uint32 page, const Verdict *verdict)
 {
 	static const char *const copy_names[] = {
-		[COPY_NONE] = "no", [COPY_CLEAN] = "clean", [COPY_DIRTY] = "dirty"
-	};
+		[COPY_NONE] = "no", [COPY_CLEAN] = "clean", [COPY_DIRTY] = "dirty"};
 	RelationPath path = relation_file_path(file);
-	bool		has_checksums = verdict->page.condition == PAGE_BAD_CHECKSUM;
+	bool has_checksums = verdict->page.condition == PAGE_BAD_CHECKSUM;
 
 	row_add_text(row, path.text);
 	row_add_text(row, forkNames[file->fork]);

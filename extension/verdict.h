@@ -18,14 +18,15 @@ typedef enum CachedCopy
 typedef struct Verdict
 {
 	Examination page;
-	CachedCopy	copy;
+	CachedCopy copy;
 } Verdict;
 
 /*
  * Judges up to BATCH_PAGES pages, from the file's page with index "first". Returns how many of
  * them exist, or -1 with errno set if the file cannot be opened.
  */
-extern int	judge_pages(const RelationFile *file, uint32 first, int count, Verdict *verdicts);
+extern int judge_pages(const RelationFile *file, uint32 first, int count, Verdict *verdicts);
 
 /* Adds the columns file, fork, block, problem, expected_checksum, found_checksum and cached. */
-extern void row_add_bad_page(Row *row, const RelationFile *file, uint32 page, const Verdict *verdict);
+extern void row_add_bad_page(Row *row, const RelationFile *file, uint32 page,
+							 const Verdict *verdict);
