@@ -159,6 +159,12 @@ impl Cluster {
         self.start_command(settings).run();
     }
 
+    /// Starts with more variables in the server's environment, such as `LD_PRELOAD`.
+    #[track_caller]
+    pub fn start_with_environment(&mut self, variables: &[(&str, &Path)]) {
+        self.start_command(&[]).envs(variables.iter().copied()).run();
+    }
+
     /// For a directory that should not start. The error includes the server's log.
     pub fn try_start(&mut self) -> Result<(), String> {
         self.start_command(&[]).try_run().map(drop).map_err(|report| report + &self.log())

@@ -15,6 +15,14 @@ macro_rules! on_every_major {
     )+};
 }
 
+mod caches;
+mod concurrency;
 mod damage;
+mod faults;
+mod heavy_writes;
 mod read_range;
+mod regression;
+mod scrubber;
 mod server;
+mod throttle;
+mod variants;

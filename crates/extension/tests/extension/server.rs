@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use testkit::{Cluster, ClusterBuilder};
 
@@ -21,6 +21,28 @@ pub fn start(builder: ClusterBuilder) -> Cluster {
     let server = builder.start();
     server.sql("CREATE EXTENSION pgquiet");
     server
+}
+
+/// A file or folder under `extension/test`.
+pub fn test_source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../extension/test").join(name)
+}
+
+pub fn reload(server: &Cluster, setting: &str, value: &str) {
+    server.configure(setting, value);
+    server.sql("SELECT pg_reload_conf()");
+}
+
+pub fn number(server: &Cluster, query: &str) -> u64 {
+    server.sql(query).parse().unwrap()
+}
+
+/// Is true once a check by another session has a wait event like this pattern.
+pub fn check_waits_for(event: &str) -> String {
+    format!(
+        "SELECT count(*) > 0 FROM pg_stat_activity WHERE query LIKE '%pg_check_r%'
+             AND pid <> pg_backend_pid() AND wait_event ILIKE '{event}'"
+    )
 }
 
 pub struct Table {

@@ -1,0 +1,29 @@
+//! A server runs only its CPU's best checksum and digest, so a small program runs the others.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::process::Command;
+
+use testkit::{NEWEST_MAJOR, Run};
+
+use crate::server::{self, Table};
+
+#[test]
+fn every_instruction_set_gives_the_same_checksum_and_digest() {
+    let server = server::start(server::builder(NEWEST_MAJOR));
+    let table = Table::create(&server, "t", 1);
+    let headers = server.tool("pg_config").arg("--includedir-server").run();
+    let program = server.scratch().join("variants");
+    Command::new("cc")
+        .args(["-O2", "-fno-strict-aliasing", "-D_GNU_SOURCE", "-I", &headers, "-o"])
+        .args([&program, &server::test_source("variants.c")])
+        .run();
+
+    let page = table.page(0);
+    let expected = [
+        format!("checksum {}", u16::from_ne_bytes([page[8], page[9]])),
+        format!("digest {}", hex::encode(&blake3::hash(&page).as_bytes()[..16])),
+    ];
+    let printed = Command::new(program).stdin(File::open(&table.path).unwrap()).run();
+    assert_eq!(printed.lines().map(String::from).collect::<BTreeSet<_>>(), expected.into());
+}

@@ -1,0 +1,127 @@
+/*
+ * Preloaded into a test server, this makes rare moments last. A fault is on for a data file while
+ * the folder $FAULTS holds a file named <fault>-<inode>, whose length is the fault's argument.
+ */
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define PAGE_BYTES 8192
+
+typedef struct Fault
+{
+	char path[PATH_MAX];
+	bool is_on;
+	off_t argument;
+} Fault;
+
+static Fault
+look_up(const char *name, int descriptor)
+{
+	Fault fault = {.is_on = false};
+	struct stat status;
+	int caller_errno = errno;
+
+	if (fstat(descriptor, &status) == 0)
+	{
+		snprintf(fault.path, sizeof(fault.path), "%s/%s-%lu", getenv("FAULTS"), name,
+				 status.st_ino);
+		fault.is_on = stat(fault.path, &status) == 0;
+		fault.argument = status.st_size;
+	}
+	errno = caller_errno;
+	return fault;
+}
+
+/* Tells the test that it has been reached, and waits until the test turns it off. */
+static void
+stall(const Fault *fault)
+{
+	char marker[PATH_MAX + 16];
+
+	snprintf(marker, sizeof(marker), "%s.reached", fault->path);
+	close(creat(marker, 0600));
+	while (access(fault->path, F_OK) == 0)
+		usleep(2000);
+}
+
+/* stall_write stops after so many bytes, and split_writes pauses after as many. */
+ssize_t
+pwrite(int descriptor, const void *bytes, size_t length, off_t offset)
+{
+	Fault stalled = look_up("stall_write", descriptor);
+	Fault fault = stalled.is_on ? stalled : look_up("split_writes", descriptor);
+
+	if (!fault.is_on || length != PAGE_BYTES)
+		return syscall(SYS_pwrite64, descriptor, bytes, length, offset);
+
+	ssize_t head = syscall(SYS_pwrite64, descriptor, bytes, fault.argument, offset);
+
+	if (head < 0)
+		return head;
+	if (stalled.is_on)
+		stall(&fault);
+	else
+		usleep(50);
+
+	ssize_t tail = syscall(SYS_pwrite64, descriptor, (const char *) bytes + head, length - head,
+						   offset + head);
+
+	return tail < 0 ? tail : head + tail;
+}
+
+/*
+ * fail_reads fails those that cover an offset, stall_read stops those of a length, and
+ * garble_reads spoils so many, each in another way.
+ */
+static ssize_t
+disturb_read(int descriptor, char *bytes, ssize_t count, off_t offset)
+{
+	if (count < PAGE_BYTES)
+		return count;
+
+	Fault fault = look_up("fail_reads", descriptor);
+
+	if (fault.is_on && offset <= fault.argument && fault.argument < offset + count)
+	{
+		errno = EIO;
+		return -1;
+	}
+	fault = look_up("stall_read", descriptor);
+	if (fault.is_on && count == fault.argument)
+		stall(&fault);
+	fault = look_up("garble_reads", descriptor);
+	if (fault.is_on && fault.argument > 0 && truncate(fault.path, fault.argument - 1) == 0)
+		bytes[PAGE_BYTES - fault.argument] ^= 1;
+	return count;
+}
+
+ssize_t
+pread(int descriptor, void *bytes, size_t length, off_t offset)
+{
+	return disturb_read(descriptor, bytes, syscall(SYS_pread64, descriptor, bytes, length, offset),
+						offset);
+}
+
+/* While refuse_dontcache is on, this acts as a kernel before 6.14 does. */
+ssize_t
+preadv2(int descriptor, const struct iovec *parts, int count, off_t offset, int flags)
+{
+	__typeof__(preadv2) *real = dlsym(RTLD_NEXT, "preadv2");
+
+	if (flags != 0 && look_up("refuse_dontcache", descriptor).is_on)
+	{
+		errno = EOPNOTSUPP;
+		return -1;
+	}
+	return disturb_read(descriptor, parts->iov_base, real(descriptor, parts, count, offset, flags),
+						offset);
+}
