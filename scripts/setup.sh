@@ -111,6 +111,12 @@ need_extension() {
     exec {lock}>&-
 }
 
+# write_missing_headers FOLDER: conda's servers include one that glibc no longer has.
+write_missing_headers() {
+    mkdir -p "$1"
+    echo '#include <locale.h>' >"$1/xlocale.h"
+}
+
 # Each file is renamed into place, because servers of other test runs may be loading it.
 install_extension() (
     have make || apt_install make || die "make is needed; as root, run: apt-get install make"
@@ -118,8 +124,8 @@ install_extension() (
     trap 'rm -rf "$build"' EXIT
     # A copy, so that make cannot pick up objects from a build in the checkout.
     cp extension/{Makefile,*.[ch],*.control,*.map,*.sql} "$build"
-    # conda's servers name a compiler, a warning, a header and an LLVM that only their builder had.
-    echo '#include <locale.h>' >"$build/xlocale.h"
+    write_missing_headers "$build"
+    # conda's servers also name a compiler, a warning and an LLVM that only their builder had.
     flags=$("$1" --cflags | sed 's/-Wmissing-variable-declarations//')
     flags+=" -Werror -Wall -Wextra -Wno-unused-parameter -isystem $("$1" --includedir-server)"
     make --silent --jobs="$(nproc)" -C "$build" install DESTDIR="$build/staged" \

@@ -44,8 +44,9 @@ impl Load {
         self.assert_running();
     }
 
+    /// Panics if pgbench has given up.
     #[track_caller]
-    fn assert_running(&mut self) {
+    pub fn assert_running(&mut self) {
         if let Some(status) = self.0.try_wait().expect("cannot poll pgbench") {
             let mut errors = String::new();
             let _ = self.0.stderr.take().map(|mut pipe| pipe.read_to_string(&mut errors));

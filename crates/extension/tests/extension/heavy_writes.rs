@@ -11,8 +11,8 @@ use crate::server::{self, PAGE_BYTES, Table, number};
 on_every_major!(a_primary_reports_only_real_damage, a_standby_reports_only_real_damage);
 
 const BUSY_PAGES: u64 = 400;
-const UPDATES: &str = "\\set id random(0, 399)
-    UPDATE busy SET filler = repeat(md5(random()::text), 30) WHERE id = :id";
+const UPDATES: &str = "UPDATE busy SET filler = repeat(md5(random()::text), 30)
+    WHERE id = (SELECT (random() * 399)::integer);";
 /// Files grow, shrink, are replaced, and are written past shared buffers.
 const UPHEAVAL: &str = "INSERT INTO churn SELECT generate_series(1, 5000);
     REINDEX TABLE churn;
@@ -52,7 +52,7 @@ fn start_writing(server: &Cluster) -> [Load; 2] {
 }
 
 /// Goes on until some reads have met a write, or the test would prove nothing.
-fn check_under_load(server: &Cluster) {
+fn check_under_load(server: &Cluster, mut loads: [Load; 2]) {
     let (busy, cold) = (Table::find(server, "busy"), Table::find(server, "cold"));
     let _tearing = Fault::new(server, &busy, "split_writes", PAGE_BYTES / 2);
     cold.flip_bit(1);
@@ -73,6 +73,7 @@ fn check_under_load(server: &Cluster) {
     }
     testkit::wait_until("a read has met a write", || {
         assert_eq!(server.sql(&round), "damage|1");
+        loads.iter_mut().for_each(Load::assert_running);
         torn_reads() > 0
     });
 
@@ -87,9 +88,7 @@ fn check_under_load(server: &Cluster) {
 
 fn a_primary_reports_only_real_damage(major: u32) {
     let server = start_primary(major);
-    let loads = start_writing(&server);
-    check_under_load(&server);
-    loads.into_iter().for_each(Load::stop);
+    check_under_load(&server, start_writing(&server));
 }
 
 fn a_standby_reports_only_real_damage(major: u32) {
@@ -101,7 +100,5 @@ fn a_standby_reports_only_real_damage(major: u32) {
     faults::restart(&mut standby);
     assert_eq!(standby.sql("SELECT * FROM pg_check_relation('unlogged')"), "");
 
-    let loads = start_writing(&primary);
-    check_under_load(&standby);
-    loads.into_iter().for_each(Load::stop);
+    check_under_load(&standby, start_writing(&primary));
 }

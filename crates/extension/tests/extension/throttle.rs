@@ -48,9 +48,10 @@ fn a_check_rests_at_its_limit_until_reloaded_or_cancelled(major: u32) {
         assert_eq!(freed.join().unwrap(), "0");
     });
     let stats = "SELECT cluster_wide, pages_read, read_ms > 0, sleep_ms > 0 FROM pgquiet_stats";
-    assert_eq!(server.sql(stats), "t|514|t|t");
+    let pages = number(&server, "SELECT pg_relation_size('t') / 8192");
+    assert_eq!(server.sql(stats), format!("t|{}|t|t", 7 + 7 + pages));
 
-    // 500 pages make 71 rests, none of which may be short.
+    // 500 pages make at least 71 rests, none of which may be short.
     let slept = || number(&server, "SELECT sleep_ms::bigint FROM pgquiet_stats");
     let before = slept();
     server.sql(&format!("SET pgquiet.cost_delay = 1.5; {}", checks[0]));

@@ -1,7 +1,7 @@
 //! A server runs only its CPU's best checksum and digest, so a small program runs the others.
 
 use std::collections::BTreeSet;
-use std::fs::File;
+use std::fs::{self, File};
 use std::process::Command;
 
 use testkit::{NEWEST_MAJOR, Run};
@@ -14,7 +14,10 @@ fn every_instruction_set_gives_the_same_checksum_and_digest() {
     let table = Table::create(&server, "t", 1);
     let headers = server.tool("pg_config").arg("--includedir-server").run();
     let program = server.scratch().join("variants");
+    // conda's servers name a header that only their builder had.
+    fs::write(server.scratch().join("xlocale.h"), "#include <locale.h>\n").unwrap();
     Command::new("cc")
+        .arg(format!("-I{}", server.scratch().display()))
         .args(["-O2", "-fno-strict-aliasing", "-D_GNU_SOURCE", "-I", &headers, "-o"])
         .args([&program, &server::test_source("variants.c")])
         .run();
