@@ -51,9 +51,11 @@ fn a_check_rests_at_its_limit_until_reloaded_or_cancelled(major: u32) {
     let pages = number(&server, "SELECT pg_relation_size('t') / 8192");
     assert_eq!(server.sql(stats), format!("t|{}|t|t", 7 + 7 + pages));
 
-    // 500 pages make at least 71 rests, none of which may be short.
     let slept = || number(&server, "SELECT sleep_ms::bigint FROM pgquiet_stats");
     let before = slept();
+    assert!(before < 10_000, "a rest ran its course in spite of a signal");
+
+    // 500 pages make at least 71 rests, none of which may be short.
     server.sql(&format!("SET pgquiet.cost_delay = 1.5; {}", checks[0]));
     assert!(slept() - before >= 106);
 }
