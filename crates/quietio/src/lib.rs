@@ -28,3 +28,4 @@ pub use priority::{at_low_priority, in_steps};
 pub use read::{DIRECT_ALIGNMENT, ReadPath, Reader, SourceFile};
 pub use topology::Topology;
 pub use write::{Appender, WriteWindow, is_out_of_space, preallocate};
+pub use write::{finish_write_back, start_write_back};

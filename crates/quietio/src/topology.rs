@@ -47,7 +47,7 @@ impl Topology {
         (0..workers).map(|_| next_node().unwrap_or(0)).collect()
     }
 
-    pub(crate) fn pin_this_thread(&self, node: usize) {
+    pub fn pin_this_thread(&self, node: usize) {
         if self.nodes.len() > 1 {
             let mut cpus = CpuSet::new();
             self.nodes[node].iter().for_each(|&cpu| cpus.set(cpu));

@@ -118,8 +118,8 @@ impl WriteWindow {
         for done in (0..total).step_by(step as usize) {
             let (offset, length) = (start + done, step.min(total - done));
             self.reserve(length)?;
-            let outcome = write(done..done + length)
-                .and_then(|()| sync_range(file, offset, length, libc::SYNC_FILE_RANGE_WRITE));
+            let outcome =
+                write(done..done + length).and_then(|()| start_write_back(file, offset, length));
             let mut state = self.lock();
             match outcome {
                 Ok(()) => {
@@ -175,10 +175,7 @@ impl WriteWindow {
     }
 
     fn retire(&self, range: &WrittenRange) -> io::Result<()> {
-        let wait = libc::SYNC_FILE_RANGE_WAIT_BEFORE
-            | libc::SYNC_FILE_RANGE_WRITE
-            | libc::SYNC_FILE_RANGE_WAIT_AFTER;
-        sync_range(&range.file, range.offset, range.length, wait)?;
+        finish_write_back(&range.file, range.offset, range.length)?;
         if self.flush_device.load(Ordering::Relaxed) && range.length >= APPEND_UNIT as u64 {
             range.file.sync_data()?;
         }
@@ -194,6 +191,19 @@ impl WriteWindow {
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("no holder panics")
     }
+}
+
+/// Sends a range's dirty pages to the device, without waiting for them.
+pub fn start_write_back(file: &File, offset: u64, length: u64) -> io::Result<()> {
+    sync_range(file, offset, length, libc::SYNC_FILE_RANGE_WRITE)
+}
+
+/// Waits until a range has reached the device, which does not make it durable.
+pub fn finish_write_back(file: &File, offset: u64, length: u64) -> io::Result<()> {
+    let wait = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+        | libc::SYNC_FILE_RANGE_WRITE
+        | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    sync_range(file, offset, length, wait)
 }
 
 fn sync_range(file: &File, offset: u64, length: u64, flags: u32) -> io::Result<()> {

@@ -5,6 +5,7 @@ mod blocks;
 #[cfg(target_arch = "x86_64")]
 mod dax;
 
+use std::fs::File;
 use std::ops::Range;
 use std::{fmt, io};
 
@@ -13,7 +14,7 @@ use serde::Serialize;
 pub use self::block::BlockDevice;
 pub use self::blocks::Blocks;
 #[cfg(target_arch = "x86_64")]
-pub use self::dax::PersistentMemory;
+use self::dax::PersistentMemory;
 use crate::format::{BLOCK_BYTES, LINE_BYTES, Record};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -41,6 +42,16 @@ impl fmt::Display for Medium {
             Self::BlockDevice => "block device",
         })
     }
+}
+
+/// The first `length` bytes of any file as a device, if it is on persistent memory.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub fn map_persistent(file: &File, length: u64) -> io::Result<Option<Box<dyn Device>>> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(memory) = PersistentMemory::map(file, length)? {
+        return Ok(Some(Box::new(memory)));
+    }
+    Ok(None)
 }
 
 pub trait Source {

@@ -22,8 +22,9 @@ mod shared;
 mod space;
 mod stats;
 
-pub use device::Medium;
+pub use device::{Blocks, Device, Medium, map_persistent};
 pub use error::{Error, Result};
+pub use format::{LINE_BYTES, RECORD_BYTES};
 pub use id::RingId;
 pub use ring::{Contents, Ring, read};
 pub use stats::{Stats, Timing};

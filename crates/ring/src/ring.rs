@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::create::create;
-use crate::device::{BlockDevice, Device};
+use crate::device::{BlockDevice, Device, map_persistent};
 use crate::file::{self, RingFile};
 use crate::log::Log;
 use crate::recovery::recover;
@@ -117,14 +117,10 @@ pub fn read(path: &Path) -> Result<Contents> {
 }
 
 fn device_for(file: &Arc<RingFile>) -> io::Result<(Box<dyn Device>, Timing)> {
-    #[cfg(target_arch = "x86_64")]
-    {
-        let started_at = std::time::Instant::now();
-        let mapped = crate::device::PersistentMemory::map(&file.file, file.identity.file_bytes)?;
-        if let Some(memory) = mapped {
-            let nanoseconds = started_at.elapsed().as_nanos() as u64;
-            return Ok((Box::new(memory), Timing { count: 1, nanoseconds }));
-        }
+    let started_at = std::time::Instant::now();
+    if let Some(memory) = map_persistent(&file.file, file.identity.file_bytes)? {
+        let nanoseconds = started_at.elapsed().as_nanos() as u64;
+        return Ok((memory, Timing { count: 1, nanoseconds }));
     }
     Ok((Box::new(BlockDevice(Arc::clone(file))), Timing::default()))
 }
