@@ -3,6 +3,7 @@
 pub mod basebackup;
 mod combine;
 mod connection;
+pub mod probe;
 pub mod wal;
 
 use std::ffi::{OsStr, OsString};
@@ -67,6 +68,9 @@ pub enum Command {
     Basebackup(Box<basebackup::BaseBackup>),
     /// Make a full backup from a chain of pg_basebackup's, as pg_combinebackup does
     Combine(Combine),
+    /// Measure storage the way PostgreSQL uses it, and say what to set
+    #[command(subcommand)]
+    Probe(Box<probe::Probe>),
     /// Show or change the pacing of a command that is running
     Pace(Repace),
 }

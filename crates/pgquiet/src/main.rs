@@ -51,6 +51,7 @@ impl Convention {
         }
         let is_folder = |flag: &&[u8]| flag.starts_with(b"-D") || flag.starts_with(b"--dir");
         match &rest[..] {
+            [b"probe", ..] => Convention::Ours,
             [b"basebackup" | b"combine", ..] => Convention::Replacement,
             [b"wal", b"stream", flags @ ..] if flags.iter().any(is_folder) => {
                 Convention::Replacement
@@ -161,6 +162,7 @@ fn run(command: Command, console: &Console) -> anyhow::Result<Exit> {
         Command::Wal(command) => commands::wal::run(&command, &interrupt, console),
         Command::Basebackup(args) => commands::basebackup::run(&args, &interrupt, console),
         Command::Combine(args) => commands::combine::run(&args, &interrupt, console),
+        Command::Probe(command) => commands::probe::run(&command, &interrupt, console),
         Command::Pace(args) => commands::pace::run(&args, console),
         Command::Verify(args) => commands::verify::run(&args, &interrupt, console),
     }

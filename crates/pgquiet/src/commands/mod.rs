@@ -9,6 +9,7 @@ pub mod expire;
 pub mod list;
 pub mod pace;
 pub mod pin;
+pub mod probe;
 pub mod restore;
 pub mod upgrade;
 pub mod verify;

@@ -26,6 +26,8 @@ mod live_servers;
 mod model;
 mod pacing;
 mod page_cache;
+mod probe_results;
+mod probe_safety;
 mod refusals;
 mod remote_sources;
 mod restored_servers;

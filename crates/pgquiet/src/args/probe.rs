@@ -1,0 +1,247 @@
+//! The flags of `probe`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::{Args, Subcommand, ValueEnum};
+use probe::latency::ReadRate;
+use probe::wal::Design;
+
+use crate::units;
+
+const MOST_THREADS: u64 = 256;
+const MOST_PER_SECOND: u32 = 1_000_000;
+
+#[derive(Subcommand)]
+pub enum Probe {
+    /// Show how checkpoints stall reads and commits, and compare the remedies
+    Latency {
+        /// A folder on the storage to measure
+        dir: PathBuf,
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        latency: Latency,
+    },
+    /// Compare ways of streaming large files, and what they do to a committer
+    Write {
+        /// Folders on the storage to measure
+        #[arg(required = true, value_name = "DIR")]
+        dirs: Vec<PathBuf>,
+        /// Spread the writers over the folders, instead of comparing those
+        #[arg(long)]
+        spread: bool,
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        writers: Writers,
+        #[command(flatten)]
+        write: Write,
+    },
+    /// Compare ways of making appends durable
+    Wal {
+        /// A folder on the storage to measure
+        dir: PathBuf,
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        writers: Writers,
+        #[command(flatten)]
+        wal: Wal,
+    },
+    /// All three, which then share the time
+    All {
+        /// A folder on the storage to measure
+        dir: PathBuf,
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        writers: Writers,
+        #[command(flatten)]
+        latency: Latency,
+        #[command(flatten)]
+        write: Write,
+        #[command(flatten)]
+        wal: Wal,
+    },
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// For latency, the data [default: 1GB]; for write, the most that a run writes [default: what fits the time]; for wal, each log [default: 128MB]
+    #[arg(long, value_parser = units::size)]
+    pub size: Option<u64>,
+    /// How long the whole probe takes; longer runs show smaller differences
+    #[arg(long, value_parser = units::duration, default_value = "2min")]
+    pub duration: Duration,
+    /// Runs of each setup; advice needs 3
+    #[arg(long, value_name = "N", value_parser = count(1000), default_value = "3")]
+    pub runs: usize,
+    /// Decides the offsets, and the order of the runs
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub seed: u64,
+    /// Also write one self-contained page with charts
+    #[arg(long, value_name = "FILE.html")]
+    pub report: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Writers {
+    /// Numbers of concurrent writers to try
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = count(MOST_THREADS), default_value = "1,4,16")]
+    pub writers: Vec<usize>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Latency")]
+pub struct Latency {
+    /// Threads that read random pages
+    #[arg(long, value_name = "N", value_parser = count(MOST_THREADS), default_value = "16")]
+    pub readers: usize,
+    /// Reads a second of all readers together, or max; auto is a quarter of what the disk can do, up to 2000
+    #[arg(long, value_name = "N", value_parser = read_rate, default_value = "auto")]
+    pub read_rate: ReadRate,
+    /// The share of reads that find their page in the cache
+    #[arg(long, value_name = "PERCENT", value_parser = share, default_value = "50%")]
+    pub cached: f64,
+    /// What readers read and the checkpointer dirties
+    #[arg(long, value_name = "SIZE", value_parser = units::size, default_value = "8kB")]
+    pub page_size: u64,
+    /// The file that the WAL writer cycles through
+    #[arg(long, value_name = "SIZE", value_parser = units::size, default_value = "16MB")]
+    pub wal_size: u64,
+    /// Each write of the WAL writer
+    #[arg(long, value_name = "SIZE", value_parser = units::size, default_value = "8kB")]
+    pub wal_write_size: u64,
+    /// WAL writes a second [default: a quarter of what the disk can do, up to 1000]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_PER_SECOND)))]
+    pub wal_rate: Option<u32>,
+    /// WAL writes for each fdatasync
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000), default_value = "5")]
+    pub writes_per_commit: u32,
+    /// Checkpoints in each run
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=1000), default_value = "1")]
+    pub checkpoints: u32,
+    /// What a checkpoint dirties [default: what the disk syncs in a fifth of its time, up to a quarter of --size]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    pub checkpoint_size: Option<u64>,
+    /// How fast it dirties [default: over a third of its time]
+    #[arg(long, value_name = "RATE", value_parser = units::rate)]
+    pub checkpoint_rate: Option<u64>,
+    /// What to compare with an unpaced checkpointer
+    #[arg(
+        long,
+        value_name = "REMEDY,...",
+        value_delimiter = ',',
+        default_value = "paced,low-priority,cgroup"
+    )]
+    pub remedies: Vec<Remedy>,
+    /// Sizes of paced write-back, as for checkpoint_flush_after
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = units::size, default_value = "64kB,256kB,2MB")]
+    pub flush_after: Vec<u64>,
+    /// The cgroup's write limit [default: the checkpoint over a third of its time]
+    #[arg(long, value_name = "RATE", value_parser = units::rate)]
+    pub cgroup_rate: Option<u64>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Writing")]
+pub struct Write {
+    /// Sizes of each write
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = units::size, default_value = "8kB,1MB")]
+    pub block_sizes: Vec<u64>,
+    /// Reserve each file's blocks first
+    #[arg(long, value_name = "off,on", value_delimiter = ',', value_parser = switch(), default_value = "off,on")]
+    pub preallocate: Vec<bool>,
+    /// Start write-back after each stride, and wait for the one two before
+    #[arg(long, value_name = "off,on", value_delimiter = ',', value_parser = switch(), default_value = "off,on")]
+    pub write_back: Vec<bool>,
+    /// Drop written strides from the page cache
+    #[arg(long, value_name = "off,on", value_delimiter = ',', value_parser = switch(), default_value = "off,on")]
+    pub drop_cache: Vec<bool>,
+    /// Write with O_DIRECT, which has nothing to write back or drop
+    #[arg(long, value_name = "off,on", value_delimiter = ',', value_parser = switch(), default_value = "off,on")]
+    pub direct: Vec<bool>,
+    /// Keep each writer on one NUMA node, if there are several
+    #[arg(long, value_name = "off,on", value_delimiter = ',', value_parser = switch(), default_value = "off,on")]
+    pub numa_pin: Vec<bool>,
+    /// Also write as pgquiet does, through windows of these sizes; or none
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = window, default_value = "256kB,1MB,8MB")]
+    pub windows: Vec<Window>,
+    /// How much is written back or dropped at once
+    #[arg(long, value_name = "SIZE", value_parser = units::size, default_value = "1MB")]
+    pub stride: u64,
+    /// The committer's commits a second, or 0 [default: a quarter of what the disk can do, up to 200]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=i64::from(MOST_PER_SECOND)))]
+    pub commit_rate: Option<u32>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "WAL")]
+pub struct Wal {
+    /// Ways of appending [default: all]
+    #[arg(long, value_name = "DESIGN,...", value_delimiter = ',', value_parser = design())]
+    pub designs: Vec<Design>,
+    /// Sizes of each append
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = units::size, default_value = "512B,8kB,64kB")]
+    pub record_sizes: Vec<u64>,
+    /// Sizes of mapped segments; other designs use the smallest [default: 16MB, and the whole log]
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = units::size)]
+    pub segment_sizes: Vec<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Remedy {
+    Paced,
+    LowPriority,
+    Cgroup,
+    None,
+}
+
+#[derive(Clone, Copy)]
+pub struct Window {
+    pub bytes: Option<u64>,
+}
+
+fn count(most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most)
+}
+
+fn switch() -> impl TypedValueParser<Value = bool> {
+    PossibleValuesParser::new(["off", "on"]).map(|text| text.eq_ignore_ascii_case("on"))
+}
+
+fn design() -> impl TypedValueParser<Value = Design> {
+    PossibleValuesParser::new(Design::ALL.map(Design::name)).map(|text| {
+        let is_named = |design: &Design| design.name().eq_ignore_ascii_case(&text);
+        Design::ALL.into_iter().find(is_named).expect("it is a possible value")
+    })
+}
+
+fn window(text: &str) -> Result<Window, &'static str> {
+    let is_none = text.trim().eq_ignore_ascii_case("none");
+    Ok(Window { bytes: (!is_none).then(|| units::size(text)).transpose()? })
+}
+
+fn read_rate(text: &str) -> Result<ReadRate, &'static str> {
+    match text.trim().to_lowercase().as_str() {
+        "auto" => Ok(ReadRate::Fitted),
+        "max" => Ok(ReadRate::Unlimited),
+        number => match number.parse() {
+            Ok(rate @ 1..=MOST_PER_SECOND) => Ok(ReadRate::PerSecond(rate)),
+            _ => Err("expected reads a second, from 1 to 1000000, or auto or max"),
+        },
+    }
+}
+
+/// The sign is needed, since 0.5 could be half or half a percent.
+fn share(text: &str) -> Result<f64, &'static str> {
+    match text.trim().strip_suffix('%').map(|number| number.trim().parse::<f64>()) {
+        Some(Ok(percent @ 0.0..=100.0)) => Ok(percent / 100.0),
+        _ => Err("expected a percentage from 0% to 100%, such as 90%"),
+    }
+}

@@ -1,0 +1,77 @@
+//! Work in a second process. A cgroup takes whole processes, and only another process can tidy up
+//! after this one is killed.
+
+use std::io::{self, PipeReader, Read, Write};
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use quietio::Interrupt;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result};
+
+/// Killed on drop.
+pub struct Process(Pid);
+
+impl Process {
+    /// `body` must take no lock that another thread may hold, other than the allocator's.
+    pub fn fork(body: impl FnOnce()) -> Result<Self> {
+        // SAFETY: the child runs only `body`, and libc keeps the allocator usable across a fork.
+        match unsafe { libc::fork() } {
+            0 => {
+                let has_panicked = catch_unwind(AssertUnwindSafe(body)).is_err();
+                // SAFETY: this ends the child without running the parent's destructors.
+                unsafe { libc::_exit(has_panicked.into()) }
+            }
+            ..0 => Err(Error::Process(io::Error::last_os_error())),
+            pid => Ok(Process(Pid::from_raw(pid).expect("it is positive"))),
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = process::kill_process(self.0, Signal::KILL);
+        while matches!(process::waitpid(Some(self.0), WaitOptions::empty()), Err(Errno::INTR)) {}
+    }
+}
+
+/// A process that works out a value, and dies with the thread that started it.
+pub struct Child<T> {
+    answer: PipeReader,
+    _process: Process,
+    value: PhantomData<T>,
+}
+
+impl<T: Serialize + DeserializeOwned> Child<T> {
+    pub fn start(work: impl FnOnce() -> Result<T>) -> Result<Self> {
+        let (answer, mut answering) = io::pipe().map_err(Error::Process)?;
+        let parent = process::getpid();
+        let process = Process::fork(move || {
+            let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+            if process::getppid() == Some(parent) {
+                let outcome = work().map_err(|error| error.to_string());
+                let _ = answering.write_all(&postcard::to_stdvec(&outcome).expect("plain data"));
+            }
+        })?;
+        Ok(Child { answer, _process: process, value: PhantomData })
+    }
+
+    pub fn finish(mut self, interrupt: &Interrupt) -> Result<T> {
+        let patience = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+        let mut waiting = [PollFd::new(&self.answer, PollFlags::IN)];
+        while matches!(poll(&mut waiting, Some(&patience)), Ok(0) | Err(Errno::INTR)) {
+            interrupt.check()?;
+        }
+        let mut bytes = Vec::new();
+        self.answer.read_to_end(&mut bytes).map_err(Error::Process)?;
+        interrupt.check()?;
+        let outcome: Result<T, String> = postcard::from_bytes(&bytes)
+            .map_err(|_| Error::Process(io::Error::other("it ended without an answer")))?;
+        outcome.map_err(Error::InChild)
+    }
+}

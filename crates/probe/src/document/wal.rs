@@ -1,0 +1,66 @@
+//! The WAL probe's part of a report.
+
+use ring::Medium;
+
+use super::{Block, Cell, Chart, Table, notes, series_of};
+use crate::show;
+use crate::wal::{Findings, Outcome};
+
+pub fn blocks(findings: &Findings) -> Vec<Block> {
+    let medium = match findings.medium {
+        Medium::PersistentMemory => {
+            "The medium is persistent memory: the kernel agreed to MAP_SYNC, so mappings are made \
+             durable by streaming stores and a fence."
+        }
+        Medium::BlockDevice => {
+            "The medium is not persistent memory. Mapped segments are made durable by msync, and \
+             the ring takes direct synchronous writes instead of being mapped."
+        }
+    };
+    let text = format!("{medium} Times are in µs for one append; map includes page faults.");
+    let mut blocks = vec![Block::Heading("WAL"), Block::Paragraph(text)];
+    blocks.extend(notes(&findings.notes));
+    for size in findings.results.chunk_by(|a, b| a.setup.record_bytes == b.setup.record_bytes) {
+        let loads: Vec<_> = size.chunk_by(|a, b| a.setup.writers == b.setup.writers).collect();
+        blocks.push(chart(&loads));
+        for load in loads {
+            blocks.extend([Block::Subheading(load[0].setup.load_label()), table(load, findings)]);
+        }
+    }
+    blocks
+}
+
+fn table(load: &[Outcome], findings: &Findings) -> Block {
+    let row = |outcome: &Outcome| {
+        let Outcome { setup, appends_per_second, runs } = outcome;
+        let baseline = findings.baseline_for(outcome).map(|it| &it.appends_per_second);
+        vec![
+            setup.label().into(),
+            Cell::with_bar(appends_per_second),
+            Cell::verdict(appends_per_second, baseline),
+            Cell::median(runs, |run| run.breakdown.map_us),
+            Cell::median(runs, |run| run.breakdown.copy_us),
+            Cell::median(runs, |run| run.breakdown.persist_us),
+            Cell::median(runs, |run| run.breakdown.wait_us),
+            Cell::median(runs, |run| run.append.p99_ms * 1e3),
+        ]
+    };
+    let header =
+        vec!["Design", "Appends/s", "vs fdatasync", "Map", "Copy", "Persist", "Wait", "p99"];
+    Block::Table(Table { header, rows: load.iter().map(row).collect() })
+}
+
+fn chart(loads: &[&[Outcome]]) -> Block {
+    let points = loads.iter().enumerate().flat_map(|(index, load)| {
+        load.iter().map(move |it| (it.setup.label(), (index as f64, it.appends_per_second.median)))
+    });
+    Block::Chart(Chart {
+        title: format!("Records of {}", show::setting(loads[0][0].setup.record_bytes)),
+        x_label: "writers",
+        y_label: "appends a second",
+        x_names: loads.iter().map(|load| load[0].setup.writers.to_string()).collect(),
+        y_range: None,
+        series: series_of(points, true),
+        bands: Vec::new(),
+    })
+}

@@ -1,0 +1,64 @@
+//! What can go wrong with a probe.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::show;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{problem}\nhint: {hint}")]
+    Options { problem: String, hint: &'static str },
+
+    #[error(
+        "cannot probe {folder:?}: that needs {} and leaves {} for others, but only {} is free\n\
+         hint: give a smaller --size, or free some space",
+        show::bytes(*needed_bytes), show::bytes(*reserved_bytes), show::bytes(*free_bytes)
+    )]
+    NoRoom { folder: PathBuf, needed_bytes: u64, reserved_bytes: u64, free_bytes: u64 },
+
+    #[error("cannot {action} {path:?}: {cause}\nhint: {}", hint_for(cause))]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+
+    #[error("cannot run a second process: {0}\nhint: check the limits on processes and memory")]
+    Process(io::Error),
+
+    /// The whole message of an error in a second process.
+    #[error("{0}")]
+    InChild(String),
+
+    #[error(transparent)]
+    Ring(#[from] ring::Error),
+
+    #[error("interrupted; the probe's files were removed\nhint: --duration makes a probe shorter")]
+    Interrupted,
+}
+
+impl From<quietio::Interrupted> for Error {
+    fn from(_: quietio::Interrupted) -> Self {
+        Error::Interrupted
+    }
+}
+
+impl Error {
+    /// For `map_err`.
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Io { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn unless(is_valid: bool, problem: String, hint: &'static str) -> Result<()> {
+        if is_valid { Ok(()) } else { Err(Self::Options { problem, hint }) }
+    }
+}
+
+fn hint_for(cause: &io::Error) -> &'static str {
+    use io::ErrorKind::*;
+    match cause.kind() {
+        NotFound | NotADirectory => "name an existing folder on the storage to be measured",
+        PermissionDenied | ReadOnlyFilesystem => "name a folder that this user can write to",
+        StorageFull | QuotaExceeded | FileTooLarge => "give a smaller --size, or free some space",
+        _ => "check the device and the kernel's log",
+    }
+}

@@ -1,0 +1,82 @@
+//! The files that are measured on: really written, durable, and cached only when that is wanted.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::num::NonZeroU64;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use quietio::residency::{page_bytes, resident_pages};
+use quietio::{Appender, Buffer, DIRECT_ALIGNMENT, Interrupt, Limits, WriteWindow};
+use rustix::fs::Advice;
+
+use crate::{Error, MIB, Result, show};
+
+/// Random bytes, so that a filesystem or drive that compresses gains nothing.
+pub fn noise(seed: u64) -> Buffer {
+    let mut buffer = Buffer::unpooled();
+    fastrand::Rng::with_seed(seed).fill(&mut buffer);
+    buffer
+}
+
+/// Refuses a size of reads or writes that direct I/O or one buffer would not take.
+pub fn check_unit(flag: &str, bytes: u64) -> Result<()> {
+    Error::unless(
+        bytes.is_multiple_of(DIRECT_ALIGNMENT as u64) && (1..=MIB).contains(&bytes),
+        format!("{flag} cannot be {}", show::setting(bytes)),
+        "give a multiple of 4kB, up to 1MB",
+    )
+}
+
+pub fn create(path: &Path, flags: i32) -> io::Result<File> {
+    File::options().write(true).create_new(true).custom_flags(flags).open(path)
+}
+
+pub fn open(path: &Path, flags: i32) -> io::Result<File> {
+    File::options().read(true).write(true).custom_flags(flags).open(path)
+}
+
+/// Writes every block of a new file, so that later writes allocate nothing. None stays cached.
+pub fn fill(path: &Path, bytes: u64, noise: &[u8], interrupt: &Interrupt) -> Result<()> {
+    let failed = Error::io("write", path);
+    let window = Arc::new(WriteWindow::new(Limits::UNPACED.window_bytes));
+    let mut appender = Appender::new(create(path, 0).map_err(&failed)?, window);
+    for offset in (0..bytes).step_by(MIB as usize) {
+        interrupt.check()?;
+        appender.write_all(&noise[..MIB.min(bytes - offset) as usize]).map_err(&failed)?;
+    }
+    appender.finish().map_err(failed)
+}
+
+/// Brings whatever is missing of a file into the page cache.
+pub fn warm(path: &Path, interrupt: &Interrupt) -> Result<()> {
+    let failed = Error::io("read", path);
+    let file = File::open(path).map_err(&failed)?;
+    // Read-ahead would make large folios, each of which is dirtied and written as a whole.
+    let _ = rustix::fs::fadvise(&file, 0, None, Advice::Random);
+    let pages = file.metadata().map_err(&failed)?.len().div_ceil(page_bytes());
+    let resident = resident_pages(&file, 0, pages as usize).map_err(&failed)?;
+    let mut buffer = vec![0; MIB as usize];
+    for (index, chunk) in resident.chunks((MIB / page_bytes()) as usize).enumerate() {
+        interrupt.check()?;
+        if chunk.contains(&false) {
+            file.read_at(&mut buffer, index as u64 * MIB).map_err(&failed)?;
+        }
+    }
+    Ok(())
+}
+
+/// A length of zero reaches to the end.
+pub fn drop_cached(file: &File, offset: u64, length: u64) {
+    let _ = rustix::fs::fadvise(file, offset, NonZeroU64::new(length), Advice::DontNeed);
+}
+
+/// Tries it on a new file at `path`.
+pub fn allows_direct_io(path: &Path, noise: &[u8]) -> Result<bool> {
+    let block = &noise[..DIRECT_ALIGNMENT];
+    match create(path, libc::O_DIRECT).and_then(|file| file.write_all_at(block, 0)) {
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(false),
+        outcome => outcome.map(|()| true).map_err(Error::io("write", path)),
+    }
+}

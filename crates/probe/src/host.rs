@@ -1,0 +1,41 @@
+//! The machine that the figures belong to.
+
+use quietio::Topology;
+use quietio::residency::page_bytes;
+use serde::Serialize;
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Host {
+    pub kernel: String,
+    pub cpus: usize,
+    pub numa_nodes: usize,
+    pub dirty_limits: Option<DirtyLimits>,
+}
+
+/// As the kernel has worked them out, whether they were set as ratios or in bytes.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct DirtyLimits {
+    /// Write-back starts here.
+    pub background_bytes: u64,
+    /// Writers are held up here.
+    pub blocking_bytes: u64,
+}
+
+impl Host {
+    pub fn this_one() -> Self {
+        let dirty_limits = || {
+            let counters = procfs::vmstat().ok()?;
+            let bytes = |name: &str| Some(u64::try_from(*counters.get(name)?).ok()? * page_bytes());
+            Some(DirtyLimits {
+                background_bytes: bytes("nr_dirty_background_threshold")?,
+                blocking_bytes: bytes("nr_dirty_threshold")?,
+            })
+        };
+        Host {
+            kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+            cpus: std::thread::available_parallelism().map_or(1, usize::from),
+            numa_nodes: Topology::of_this_machine().node_count(),
+            dirty_limits: dirty_limits(),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Random reads of whole pages, through the reader that leaves the page cache as it found it.
+
+use std::path::{Path, PathBuf};
+
+use quietio::{Reader, SourceFile};
+
+use crate::recorder::Recorder;
+use crate::schedule::Turn;
+use crate::{Error, Result};
+
+pub struct Readers {
+    cached: (PathBuf, SourceFile),
+    uncached: (PathBuf, SourceFile),
+    page_bytes: u64,
+    cached_share: f64,
+}
+
+pub struct Reads {
+    pub recorder: Recorder,
+    /// As the kernel counted them.
+    pub bytes_from_disk: u64,
+}
+
+impl Readers {
+    /// The cached file must be warm by now.
+    pub fn open(
+        [cached, uncached]: [&Path; 2],
+        page_bytes: u64,
+        cached_share: f64,
+    ) -> Result<Self> {
+        let open = |path: &Path| {
+            let file = Reader::default().open(path).map_err(Error::io("open", path))?;
+            Ok::<_, Error>((path.to_owned(), file))
+        };
+        Ok(Readers { cached: open(cached)?, uncached: open(uncached)?, page_bytes, cached_share })
+    }
+
+    /// One reader's work.
+    pub fn read(
+        &self,
+        turns: impl Iterator<Item = Turn>,
+        mut random: fastrand::Rng,
+        mut recorder: Recorder,
+    ) -> Result<Reads> {
+        let mut page = vec![0; self.page_bytes as usize];
+        let bytes_before = bytes_read_by_this_thread();
+        for turn in turns {
+            if !turn.is_missed {
+                let is_cached = random.f64() < self.cached_share;
+                let (path, file) = if is_cached { &self.cached } else { &self.uncached };
+                let offset =
+                    random.u64(..file.metadata().len() / self.page_bytes) * self.page_bytes;
+                file.read_at(&mut page, offset).map_err(Error::io("read", path))?;
+            }
+            recorder.record(turn);
+        }
+        Ok(Reads { recorder, bytes_from_disk: bytes_read_by_this_thread() - bytes_before })
+    }
+}
+
+fn bytes_read_by_this_thread() -> u64 {
+    // SAFETY: rusage holds only integers, so zeros are valid, and it outlives the call.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage
+    };
+    usage.ru_inblock as u64 * 512
+}

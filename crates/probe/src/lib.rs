@@ -1,0 +1,37 @@
+//! Measures storage the way PostgreSQL uses it, and says what to set. This crate needs no server,
+//! changes no system setting, and never prints.
+//!
+//! A [`Plan`] makes every refusal and says how much will be written. Running it gives a [`Report`],
+//! which is plain data that can also be laid out as text or as a page. Every figure is measured in
+//! several runs that take turns, and only a difference beyond their spread leads to advice.
+
+mod advice;
+mod child;
+mod document;
+mod error;
+mod files;
+mod host;
+pub mod latency;
+mod plan;
+mod recorder;
+mod report;
+mod rounds;
+mod schedule;
+mod show;
+mod spread;
+mod storage;
+mod sweeper;
+mod team;
+pub mod wal;
+mod wal_writer;
+mod workspace;
+pub mod write;
+
+pub use error::{Error, Result};
+pub use plan::{Plan, Request};
+pub use report::Report;
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+/// PostgreSQL's, for tables and for WAL.
+const PAGE_BYTES: u64 = 8 * KIB;

@@ -1,0 +1,131 @@
+//! What a run will cost, and every refusal, before anything is written.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use quietio::{Interrupt, Observer};
+
+use crate::host::Host;
+use crate::rounds::Rounds;
+use crate::storage::Storage;
+use crate::workspace::Workspace;
+use crate::{Error, Report, Result, advice, latency, show, wal, write};
+
+/// How latency, write and wal divide the time when they run together.
+const SHARES: [u32; 3] = [4, 4, 2];
+const DURATIONS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(24 * 3600)];
+
+#[derive(Debug, Clone)]
+pub struct Request {
+    /// `latency` and `wal` use the first.
+    pub folders: Vec<PathBuf>,
+    /// For all of the chosen probes together.
+    pub duration: Duration,
+    /// Of each setup.
+    pub runs: usize,
+    pub seed: u64,
+    pub latency: Option<latency::Options>,
+    pub write: Option<write::Options>,
+    pub wal: Option<wal::Options>,
+}
+
+/// Upper estimates. They are floats so that absurd options end in a refusal, not in an overflow.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Cost {
+    pub written_bytes: f64,
+    pub space_bytes: f64,
+}
+
+pub struct Plan {
+    request: Request,
+    storage: Vec<Storage>,
+    durations: [Duration; 3],
+    written_bytes: u64,
+    space_bytes: u64,
+}
+
+impl Plan {
+    pub fn new(request: Request) -> Result<Self> {
+        let Request { folders, duration, runs, latency, write, wal, .. } = &request;
+        Error::unless(
+            (DURATIONS[0]..=DURATIONS[1]).contains(duration),
+            format!("--duration cannot be {duration:?}"),
+            "give from 100ms to 1d",
+        )?;
+        let chosen = [latency.is_some(), write.is_some(), wal.is_some()];
+        Error::unless(
+            chosen.contains(&true) && !folders.is_empty() && *runs > 0,
+            "there is nothing to measure".into(),
+            "name a probe and a folder",
+        )?;
+        let shares: u32 = (0..3).filter(|&probe| chosen[probe]).map(|probe| SHARES[probe]).sum();
+        let durations = SHARES.map(|share| *duration * share / shares);
+        let costs = [
+            latency.as_ref().map(|options| options.cost(*runs, durations[0])).transpose()?,
+            (write.as_ref().map(|options| options.cost(folders.len(), *runs, durations[1])))
+                .transpose()?,
+            wal.as_ref().map(|options| options.cost(*runs)).transpose()?,
+        ];
+        let costs = || costs.iter().flatten();
+        let written_bytes = costs().map(|cost| cost.written_bytes).sum::<f64>() as u64;
+        // Each probe removes its files before the next begins.
+        let space_bytes = costs().map(|cost| cost.space_bytes).fold(0.0, f64::max) as u64;
+
+        let storage: Vec<_> =
+            folders.iter().map(|path| Storage::of(path)).collect::<Result<_>>()?;
+        storage.iter().try_for_each(|storage| storage.check_room(space_bytes))?;
+        Ok(Plan { request, storage, durations, written_bytes, space_bytes })
+    }
+
+    /// What the user is told first.
+    pub fn statement(&self) -> String {
+        let folders: Vec<_> = self.storage.iter().map(|it| show::folder(&it.folder)).collect();
+        format!(
+            "This probe will write up to {} in about {} s, in {}. It needs {} of space, and \
+             will slow down whatever else uses that storage.",
+            show::bytes(self.written_bytes),
+            self.request.duration.as_secs_f64().ceil(),
+            folders.join(", "),
+            show::bytes(self.space_bytes),
+        )
+    }
+
+    pub fn run(self, interrupt: &Interrupt, observer: &dyn Observer) -> Result<Report> {
+        for other in self.storage.iter().flat_map(|it| Workspace::others_in(&it.folder)) {
+            observer.warn(&format!(
+                "{} is another probe's; if that one is not running, you can remove it",
+                show::folder(&other)
+            ));
+        }
+        let Plan { request, storage, durations, written_bytes, space_bytes } = self;
+        let (began, host) = (Instant::now(), Host::this_one());
+        let rounds = |name, duration| {
+            let (count, seed, began) = (request.runs, request.seed, Instant::now());
+            Rounds { name, count, seed, began, duration, interrupt, observer }
+        };
+        let latency = (request.latency.as_ref())
+            .map(|options| latency::probe(options, &storage[0], &rounds("latency", durations[0])))
+            .transpose()?;
+        let write = (request.write.as_ref())
+            .map(|options| write::probe(options, &storage, &rounds("writes", durations[1])))
+            .transpose()?;
+        let wal = (request.wal.as_ref())
+            .map(|options| wal::probe(options, &storage[0], &rounds("WAL", durations[2])))
+            .transpose()?;
+        let mut report = Report {
+            host,
+            storage,
+            runs: request.runs,
+            seed: request.seed,
+            seconds: began.elapsed().as_secs_f64(),
+            most_written_bytes: written_bytes,
+            space_bytes,
+            latency,
+            write,
+            wal,
+            advice: Vec::new(),
+        };
+        report.advice = advice::from(&report);
+        Ok(report)
+    }
+}

@@ -1,0 +1,122 @@
+//! Collects latencies: their distribution, and their course over time.
+
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use crate::schedule::Turn;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct Latencies {
+    /// Requests that were made.
+    pub count: u64,
+    /// Requests that were still queued at the end.
+    pub missed: u64,
+    pub mean_ms: f64,
+    pub p50_ms: f64,
+    pub p99_ms: f64,
+    pub worst_ms: f64,
+    /// The mean from the real start, which is what most other tools call latency.
+    pub service_ms: f64,
+}
+
+/// The requests that were due in one short stretch of a run.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Step {
+    pub count: u64,
+    pub total: Duration,
+    pub worst: Duration,
+}
+
+impl Step {
+    pub fn add(&mut self, other: &Step) {
+        self.count += other.count;
+        self.total += other.total;
+        self.worst = self.worst.max(other.worst);
+    }
+
+    pub fn mean_ms(&self) -> f64 {
+        milliseconds(self.total) / self.count.max(1) as f64
+    }
+}
+
+pub struct Recorder {
+    nanoseconds: Histogram<u64>,
+    service: Duration,
+    missed: u64,
+    start: Instant,
+    step_length: Duration,
+    pub steps: Vec<Step>,
+}
+
+/// With all of time as one step.
+impl Default for Recorder {
+    fn default() -> Self {
+        Recorder::in_steps(Instant::now(), Duration::MAX)
+    }
+}
+
+impl Recorder {
+    pub fn in_steps(start: Instant, step_length: Duration) -> Self {
+        let nanoseconds = Histogram::new(2).expect("the precision is valid");
+        Recorder {
+            nanoseconds,
+            service: Duration::ZERO,
+            missed: 0,
+            start,
+            step_length,
+            steps: vec![],
+        }
+    }
+
+    /// For a request that has just ended.
+    pub fn record(&mut self, turn: Turn) {
+        let now = Instant::now();
+        let latency = now - turn.due;
+        self.nanoseconds.record(latency.as_nanos() as u64).expect("the histogram grows");
+        if turn.is_missed {
+            self.missed += 1;
+        } else {
+            self.service += now - turn.began;
+        }
+        let index = (turn.due - self.start).div_duration_f64(self.step_length) as usize;
+        self.step(index).add(&Step { count: 1, total: latency, worst: latency });
+    }
+
+    pub fn merged(mut self, other: Recorder) -> Self {
+        self.nanoseconds.add(&other.nanoseconds).expect("the histogram grows");
+        self.service += other.service;
+        self.missed += other.missed;
+        other.steps.iter().enumerate().for_each(|(index, step)| self.step(index).add(step));
+        self
+    }
+
+    pub fn latencies(&self) -> Latencies {
+        let mut all = Step::default();
+        self.steps.iter().for_each(|step| all.add(step));
+        let (count, worst_ms) = (all.count - self.missed, milliseconds(all.worst));
+        let quantile =
+            |share| (self.nanoseconds.value_at_quantile(share) as f64 / 1e6).min(worst_ms);
+        Latencies {
+            count,
+            missed: self.missed,
+            mean_ms: all.mean_ms(),
+            p50_ms: quantile(0.5),
+            p99_ms: quantile(0.99),
+            worst_ms,
+            service_ms: milliseconds(self.service) / count.max(1) as f64,
+        }
+    }
+
+    fn step(&mut self, index: usize) -> &mut Step {
+        if index >= self.steps.len() {
+            self.steps.resize(index + 1, Step::default());
+        }
+        &mut self.steps[index]
+    }
+}
+
+pub fn milliseconds(duration: Duration) -> f64 {
+    duration.as_secs_f64() * 1e3
+}

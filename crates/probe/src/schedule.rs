@@ -1,0 +1,98 @@
+//! When requests are due. A client does not stop asking because the disk has stalled, so latency
+//! counts from the time that a request was due, and not from when a free thread could start it.
+
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+
+pub struct Schedule {
+    pub start: Instant,
+    stopped_at: OnceLock<Instant>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub due: Instant,
+    pub began: Instant,
+    /// Still queued when the run ended. It is not made, but its wait so far counts.
+    pub is_missed: bool,
+}
+
+impl Turn {
+    pub fn now() -> Self {
+        let now = Instant::now();
+        Turn { due: now, began: now, is_missed: false }
+    }
+}
+
+impl Schedule {
+    pub fn starting_in(delay: Duration) -> Self {
+        Schedule { start: Instant::now() + delay, stopped_at: OnceLock::new() }
+    }
+
+    /// Ends the schedule when `body` does, however it does.
+    pub fn until_end_of<T>(&self, body: impl FnOnce() -> T) -> T {
+        struct Stop<'schedule>(&'schedule Schedule);
+        impl Drop for Stop<'_> {
+            fn drop(&mut self) {
+                let _ = self.0.stopped_at.set(Instant::now());
+            }
+        }
+        let _stop = Stop(self);
+        body()
+    }
+
+    /// How long it ran, or has run so far.
+    pub fn length(&self) -> Duration {
+        self.stopped_at.get().copied().unwrap_or_else(Instant::now) - self.start
+    }
+
+    /// The turns of one of `clients`, who together make `per_second`, or else as many as they can.
+    pub fn turns(
+        &self,
+        per_second: Option<u32>,
+        (client, clients): (usize, usize),
+    ) -> impl Iterator<Item = Turn> {
+        // By default a sleep may last 50 µs too long, which would count as latency.
+        let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
+        (client..).step_by(clients).map_while(move |number| match per_second {
+            Some(rate) => {
+                self.wait_for(self.start + Duration::from_secs_f64(number as f64 / f64::from(rate)))
+            }
+            None => self.wait_for(self.start.max(Instant::now())).filter(|turn| !turn.is_missed),
+        })
+    }
+
+    fn wait_for(&self, due: Instant) -> Option<Turn> {
+        loop {
+            let began = Instant::now();
+            match self.stopped_at.get() {
+                Some(&end) => return (due < end).then_some(Turn { due, began, is_missed: true }),
+                None if began >= due => return Some(Turn { due, began, is_missed: false }),
+                None => std::thread::sleep((due - began).min(LONGEST_SLEEP)),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::recorder::Recorder;
+
+    #[test]
+    fn a_stall_counts_against_every_request_that_was_due_during_it() {
+        let stall = Duration::from_secs(10);
+        let schedule = Schedule { start: Instant::now() - stall, stopped_at: OnceLock::new() };
+        let mut recorder = Recorder::default();
+        let mut turns = schedule.turns(Some(100), (0, 1));
+        schedule.until_end_of(|| turns.by_ref().take(100).for_each(|turn| recorder.record(turn)));
+        turns.for_each(|turn| recorder.record(turn));
+
+        let latencies = recorder.latencies();
+        assert_eq!(latencies.count, 100);
+        assert!(latencies.missed >= 900, "{latencies:?}");
+        assert!(latencies.p50_ms > 4900.0 && latencies.worst_ms > 9900.0, "{latencies:?}");
+    }
+}

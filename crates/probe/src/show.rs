@@ -1,0 +1,31 @@
+//! Numbers as people read them.
+
+use std::path::Path;
+
+use crate::KIB;
+
+pub fn bytes(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
+/// Exactly, as a flag or postgresql.conf takes it.
+pub fn setting(bytes: u64) -> String {
+    let mut units = [(KIB.pow(3), "GB"), (KIB.pow(2), "MB"), (KIB, "kB")].into_iter();
+    let (unit, name) = units.find(|&(unit, _)| bytes.is_multiple_of(unit)).unwrap_or((1, "B"));
+    format!("{}{name}", bytes / unit)
+}
+
+/// With three digits, or more before the point.
+pub fn figure(value: f64) -> String {
+    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 4.0) } else { 0.0 };
+    format!("{value:.0$}", decimals as usize)
+}
+
+/// Quoted, with nothing that a terminal would act on.
+pub fn folder(path: &Path) -> String {
+    format!("{path:?}")
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

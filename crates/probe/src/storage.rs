@@ -1,0 +1,107 @@
+//! What a folder is stored on, and whether it has room.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use procfs::process::{MountInfo, Process};
+use rustix::fs::{Access, major, minor};
+use serde::{Serialize, Serializer};
+
+use crate::{Error, MIB, Result};
+
+/// A database that shares the filesystem stops if it fills up.
+const MOST_RESERVED_BYTES: u64 = 1024 * MIB;
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Storage {
+    #[serde(serialize_with = "as_text")]
+    pub folder: PathBuf,
+    pub filesystem: Option<String>,
+    /// Absent for memory, networks and pools.
+    pub disk: Option<Disk>,
+}
+
+/// The whole device, since partitions have no queue of their own.
+#[derive(Debug, Clone, Serialize)]
+pub struct Disk {
+    pub name: String,
+    /// `major:minor`
+    pub number: String,
+    pub scheduler: Option<String>,
+    pub write_cache: Option<String>,
+}
+
+impl Storage {
+    pub fn of(given: &Path) -> Result<Self> {
+        let failed = Error::io("probe", given);
+        let folder = given.canonicalize().map_err(&failed)?;
+        let metadata = folder.metadata().map_err(&failed)?;
+        if !metadata.is_dir() {
+            return Err(failed(io::ErrorKind::NotADirectory.into()));
+        }
+        rustix::fs::access(&folder, Access::WRITE_OK | Access::EXEC_OK)
+            .map_err(|error| failed(error.into()))?;
+        let mount = (mounts().into_iter())
+            .filter(|mount| folder.starts_with(&mount.mount_point))
+            .max_by_key(|mount| mount.mount_point.as_os_str().len());
+        // Btrfs gives its files the number of no real device.
+        let source = || {
+            let source = fs::metadata(mount.as_ref()?.mount_source.as_ref()?).ok()?;
+            Disk::numbered(source.file_type().is_block_device().then(|| source.rdev())?)
+        };
+        let disk = Disk::numbered(metadata.dev()).or_else(source);
+        Ok(Storage { folder, filesystem: mount.map(|mount| mount.fs_type), disk })
+    }
+
+    pub fn check_room(&self, needed_bytes: u64) -> Result<()> {
+        let space = rustix::fs::statvfs(&self.folder)
+            .map_err(|error| Error::io("probe", &self.folder)(error.into()))?;
+        let free_bytes = space.f_bavail.saturating_mul(space.f_frsize);
+        let reserved_bytes =
+            (space.f_blocks.saturating_mul(space.f_frsize) / 10).min(MOST_RESERVED_BYTES);
+        if needed_bytes.saturating_add(reserved_bytes) > free_bytes {
+            let folder = self.folder.clone();
+            return Err(Error::NoRoom { folder, needed_bytes, reserved_bytes, free_bytes });
+        }
+        Ok(())
+    }
+
+    pub fn is(&self, filesystem: &str) -> bool {
+        self.filesystem.as_deref() == Some(filesystem)
+    }
+
+    pub fn is_volatile(&self) -> bool {
+        self.is("tmpfs") || self.is("ramfs")
+    }
+}
+
+impl Disk {
+    fn numbered(device: u64) -> Option<Self> {
+        let link = format!("/sys/dev/block/{}:{}", major(device), minor(device));
+        let mut folder = fs::canonicalize(link).ok()?;
+        if folder.join("partition").exists() {
+            folder.pop();
+        }
+        let read = |name| Some(fs::read_to_string(folder.join(name)).ok()?.trim().to_owned());
+        // The one in use is in brackets.
+        let chosen = |all: String| all.split(['[', ']']).nth(1).unwrap_or(&all).to_owned();
+        Some(Disk {
+            name: folder.file_name()?.to_string_lossy().into_owned(),
+            number: read("dev")?,
+            scheduler: read("queue/scheduler").map(chosen),
+            write_cache: read("queue/write_cache"),
+        })
+    }
+}
+
+/// In the order of mounting.
+pub fn mounts() -> Vec<MountInfo> {
+    Process::myself().and_then(|own| own.mountinfo()).map_or(Vec::new(), |mounts| mounts.0)
+}
+
+/// JSON cannot hold a name that is not UTF-8.
+fn as_text<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&path.to_string_lossy())
+}

@@ -1,0 +1,95 @@
+//! Writers that append for a while, and where their time went.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use quietio::Interrupt;
+use serde::Serialize;
+
+use crate::recorder::{Latencies, Recorder};
+use crate::schedule::Turn;
+use crate::{Result, team};
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Run {
+    pub seconds: f64,
+    pub append: Latencies,
+    #[serde(flatten)]
+    pub breakdown: Breakdown,
+}
+
+/// Means for one append.
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+pub struct Breakdown {
+    /// Opening, mapping and unmapping files, and page faults.
+    pub map_us: f64,
+    /// Into the buffer, the page cache or the mapping.
+    pub copy_us: f64,
+    pub persist_us: f64,
+    /// For a lock, or for another writer's flush.
+    pub wait_us: f64,
+}
+
+/// Totals.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Times {
+    pub map: Duration,
+    pub copy: Duration,
+    pub persist: Duration,
+}
+
+pub fn timed<T>(total: &mut Duration, step: impl FnOnce() -> T) -> T {
+    let began = Instant::now();
+    let outcome = step();
+    *total += began.elapsed();
+    outcome
+}
+
+pub struct Race<'run> {
+    pub writers: usize,
+    pub most_records: u64,
+    pub time: Duration,
+    pub interrupt: &'run Interrupt,
+}
+
+/// One writer's way to a log.
+pub trait Appender {
+    /// Durable on return.
+    fn append(&mut self) -> Result<()>;
+    fn times(&self) -> Times;
+}
+
+impl Race<'_> {
+    /// `shared_times` is asked at the end, for what the log itself has counted.
+    pub fn run<Writer: Appender>(
+        &self,
+        equip: impl Fn() -> Writer + Sync,
+        shared_times: impl FnOnce() -> Times,
+    ) -> Result<Run> {
+        let records = AtomicU64::new(0);
+        let (outcomes, elapsed) = team::together(self.writers, |_, start| {
+            let (mut writer, mut recorder) = (equip(), Recorder::default());
+            while records.fetch_add(1, Ordering::Relaxed) < self.most_records {
+                self.interrupt.check()?;
+                let turn = Turn::now();
+                writer.append()?;
+                recorder.record(turn);
+                if start.elapsed() >= self.time {
+                    break;
+                }
+            }
+            Ok((recorder, writer.times()))
+        })?;
+        let (recorders, mut times): (Vec<_>, Vec<_>) = outcomes.into_iter().unzip();
+        times.push(shared_times());
+        let append = recorders.into_iter().reduce(Recorder::merged).unwrap_or_default().latencies();
+        let mean_us = |part: fn(&Times) -> Duration| {
+            times.iter().map(part).sum::<Duration>().as_secs_f64() * 1e6 / append.count as f64
+        };
+        let [map_us, copy_us] = [mean_us(|it| it.map), mean_us(|it| it.copy)];
+        let persist_us = mean_us(|it| it.persist);
+        let wait_us = (append.mean_ms * 1e3 - map_us - copy_us - persist_us).max(0.0);
+        let breakdown = Breakdown { map_us, copy_us, persist_us, wait_us };
+        Ok(Run { seconds: elapsed.as_secs_f64(), append, breakdown })
+    }
+}

@@ -1,0 +1,112 @@
+//! A log in segment files. Like a backend, each writer opens and maps the current one for itself.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use memmap2::MmapRaw;
+use ring::{Device, Medium, RECORD_BYTES};
+
+use super::Design;
+use super::run::{Times, timed};
+use crate::{Error, PAGE_BYTES, Result, files};
+
+static MEMORY_PAGE_BYTES: LazyLock<usize> =
+    LazyLock::new(|| quietio::residency::page_bytes() as usize);
+
+pub struct Segments {
+    pub paths: Vec<PathBuf>,
+    pub segment_bytes: u64,
+}
+
+pub struct Cursor<'run> {
+    pub times: Times,
+    segments: &'run Segments,
+    design: Design,
+    medium: Medium,
+    /// With its index.
+    open: Option<(usize, Segment)>,
+}
+
+enum Segment {
+    /// Its writes need an fdatasync.
+    Cached(File),
+    Synchronous(File),
+    Mapped(MmapRaw),
+    Persistent(Box<dyn Device>),
+}
+
+impl<'run> Cursor<'run> {
+    pub fn new(segments: &'run Segments, design: Design, medium: Medium) -> Self {
+        Cursor { times: Times::default(), segments, design, medium, open: None }
+    }
+
+    /// Positions and lengths of stores must be multiples of this.
+    pub fn unit_bytes(&self) -> u64 {
+        if self.design.maps_segments() { ring::LINE_BYTES } else { PAGE_BYTES }
+    }
+
+    /// Durable on return.
+    pub fn store(&mut self, mut position: u64, mut bytes: &[u8]) -> Result<()> {
+        let Segments { paths, segment_bytes } = self.segments;
+        while !bytes.is_empty() {
+            let (index, offset) = ((position / segment_bytes) as usize, position % segment_bytes);
+            let (part, rest) = bytes.split_at(bytes.len().min((segment_bytes - offset) as usize));
+            self.store_in(index, offset, part).map_err(Error::io("write", &paths[index]))?;
+            (position, bytes) = (position + part.len() as u64, rest);
+        }
+        Ok(())
+    }
+
+    fn store_in(&mut self, index: usize, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        if self.open.as_ref().is_none_or(|(open, _)| *open != index) {
+            let mut map = self.times.map;
+            timed(&mut map, || self.open(index).map(|segment| self.open = Some((index, segment))))?;
+            self.times.map = map;
+        }
+        let Times { map, copy, persist } = &mut self.times;
+        match &self.open.as_ref().expect("it was just opened").1 {
+            Segment::Cached(file) => {
+                timed(copy, || file.write_all_at(bytes, offset))?;
+                timed(persist, || file.sync_data())
+            }
+            Segment::Synchronous(file) => timed(persist, || file.write_all_at(bytes, offset)),
+            Segment::Mapped(mapping) => {
+                let (start, end) = (offset as usize, offset as usize + bytes.len());
+                assert!(end <= mapping.len());
+                let later_pages =
+                    (start.next_multiple_of(*MEMORY_PAGE_BYTES)..end).step_by(*MEMORY_PAGE_BYTES);
+                // SAFETY: the range is mapped, no other writer has it, and no reference points there.
+                unsafe {
+                    // Takes the page faults here, so that they do not pass for copying.
+                    let touch = |at: usize| mapping.as_mut_ptr().add(at).write_volatile(0);
+                    timed(map, || later_pages.chain([start]).for_each(touch));
+                    let target = mapping.as_mut_ptr().add(start);
+                    timed(copy, || target.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()));
+                }
+                timed(persist, || mapping.flush_range(start, bytes.len()))
+            }
+            Segment::Persistent(memory) => {
+                let (head, rest) = bytes.split_first_chunk::<RECORD_BYTES>().expect("it is a line");
+                let copied = timed(copy, || memory.copy(offset, head, rest));
+                timed(persist, || memory.persist(copied))
+            }
+        }
+    }
+
+    fn open(&self, index: usize) -> io::Result<Segment> {
+        let open = |flags| files::open(&self.segments.paths[index], flags);
+        Ok(match (self.design, self.medium) {
+            (Design::Fdatasync, _) => Segment::Cached(open(0)?),
+            (Design::OpenDatasync, _) => Segment::Synchronous(open(libc::O_DSYNC)?),
+            (Design::Direct, _) => Segment::Synchronous(open(libc::O_DSYNC | libc::O_DIRECT)?),
+            (_, Medium::BlockDevice) => Segment::Mapped(MmapRaw::map_raw(&open(0)?)?),
+            (_, Medium::PersistentMemory) => Segment::Persistent(
+                ring::map_persistent(&open(0)?, self.segments.segment_bytes)?
+                    .ok_or(io::ErrorKind::Unsupported)?,
+            ),
+        })
+    }
+}

@@ -1,0 +1,40 @@
+//! What one thread spends. The kernel's own write-back threads are not counted.
+
+use std::time::Duration;
+
+use perf_event::events::Hardware;
+use perf_event::{Builder, Counter};
+use rustix::time::{ClockId, clock_gettime};
+
+pub struct Meter {
+    time_before: Duration,
+    cycles: Option<Counter>,
+}
+
+pub struct Spent {
+    pub time: Duration,
+    pub cycles: Option<u64>,
+}
+
+impl Meter {
+    pub fn start() -> Self {
+        // Nearly all of a writer's cycles are the kernel's, so a count without those is no use.
+        let mut builder = Builder::new().kind(Hardware::CPU_CYCLES);
+        builder.include_kernel();
+        let cycles = builder.build().and_then(|mut counter| counter.enable().map(|()| counter));
+        Meter { cycles: cycles.ok(), time_before: thread_time() }
+    }
+
+    pub fn stop(self) -> Spent {
+        let count = self.cycles.and_then(|mut counter| counter.read_count_and_time().ok());
+        // A counter that had to take turns with others saw only part of the time.
+        let cycles = count.filter(|count| count.time_running > 0).map(|count| {
+            (count.count as f64 * count.time_enabled as f64 / count.time_running as f64) as u64
+        });
+        Spent { time: thread_time() - self.time_before, cycles }
+    }
+}
+
+fn thread_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().expect("it is not negative")
+}

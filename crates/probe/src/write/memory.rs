@@ -1,0 +1,108 @@
+//! How far dirty and cached memory rise on each NUMA node. The kernel counts for the whole host.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::KIB;
+
+/// Above the levels at the start of the run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct NodePeak {
+    pub node: usize,
+    /// Including pages on their way to the disk.
+    pub dirty_bytes: u64,
+    pub cached_bytes: u64,
+}
+
+pub struct Watch {
+    nodes: Vec<Node>,
+}
+
+struct Node {
+    meminfo: PathBuf,
+    /// Dirty and cached bytes.
+    at_start: [u64; 2],
+    peak: NodePeak,
+}
+
+impl Watch {
+    pub fn start() -> Self {
+        Watch::described_in(Path::new("/sys/devices/system/node"))
+    }
+
+    fn described_in(folder: &Path) -> Self {
+        let numbered = |entry: fs::DirEntry| {
+            let node = entry.file_name().to_str()?.strip_prefix("node")?.parse().ok()?;
+            Some((node, entry.path().join("meminfo")))
+        };
+        let mut files: Vec<_> =
+            fs::read_dir(folder).into_iter().flatten().flatten().filter_map(numbered).collect();
+        files.sort();
+        if files.is_empty() {
+            files.push((0, "/proc/meminfo".into()));
+        }
+        let watch = |(node, meminfo): (usize, PathBuf)| Node {
+            at_start: levels(&meminfo),
+            peak: NodePeak { node, ..NodePeak::default() },
+            meminfo,
+        };
+        Watch { nodes: files.into_iter().map(watch).collect() }
+    }
+
+    pub fn sample(&mut self) {
+        for Node { meminfo, at_start, peak } in &mut self.nodes {
+            let [dirty, cached] = levels(meminfo);
+            peak.dirty_bytes = peak.dirty_bytes.max(dirty.saturating_sub(at_start[0]));
+            peak.cached_bytes = peak.cached_bytes.max(cached.saturating_sub(at_start[1]));
+        }
+    }
+
+    pub fn peaks(self) -> Vec<NodePeak> {
+        self.nodes.into_iter().map(|node| node.peak).collect()
+    }
+}
+
+fn levels(meminfo: &Path) -> [u64; 2] {
+    let text = fs::read_to_string(meminfo).unwrap_or_default();
+    let bytes = |name: &str| {
+        let mut from_name = text.split_whitespace().skip_while(|&word| word != name);
+        from_name.nth(1).and_then(|kib| kib.parse().ok()).map_or(0, |kib: u64| kib * KIB)
+    };
+    // A node's file has the first name for cached pages, and the host's the second.
+    [bytes("Dirty:") + bytes("Writeback:"), bytes("FilePages:") + bytes("Cached:")]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_node_keeps_its_own_highest_rise() {
+        let folder = tempfile::tempdir().unwrap();
+        let set = |node: usize, [dirty, writing, cached]: [u64; 3]| {
+            let path = folder.path().join(format!("node{node}"));
+            fs::create_dir_all(&path).unwrap();
+            let text = format!(
+                "Node {node} SwapCached: 9 kB\nNode {node} Dirty: {dirty} kB\n\
+                 Node {node} Writeback: {writing} kB\nNode {node} FilePages: {cached} kB\n"
+            );
+            fs::write(path.join("meminfo"), text).unwrap();
+        };
+        set(2, [100, 0, 1000]);
+        set(10, [0, 0, 1000]);
+        let mut watch = Watch::described_in(folder.path());
+        for (second, tenth) in [([150, 30, 1200], [0, 0, 900]), ([0, 0, 1100], [4, 0, 950])] {
+            set(2, second);
+            set(10, tenth);
+            watch.sample();
+        }
+        let peak = |node, dirty, cached| NodePeak {
+            node,
+            dirty_bytes: dirty * KIB,
+            cached_bytes: cached * KIB,
+        };
+        assert_eq!(watch.peaks(), [peak(2, 80, 200), peak(10, 4, 0)]);
+    }
+}

@@ -1,0 +1,116 @@
+//! The cells of the matrix.
+
+use serde::Serialize;
+
+use super::Options;
+use crate::show;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Setup {
+    #[serde(rename = "folder")]
+    pub place: Place,
+    pub writers: usize,
+    pub block_bytes: u64,
+    pub pinned: bool,
+    #[serde(flatten)]
+    pub method: Method,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Place {
+    All,
+    /// Its index among the folders.
+    #[serde(untagged)]
+    Folder(usize),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(tag = "method", rename_all = "snake_case")]
+pub enum Method {
+    Buffered {
+        preallocate: bool,
+        write_back: bool,
+        drop_cache: bool,
+    },
+    Direct {
+        preallocate: bool,
+    },
+    /// pgquiet's own: all three measures, with one window for all writers.
+    Window {
+        window_bytes: u64,
+    },
+}
+
+impl Place {
+    pub fn includes(self, folder: usize) -> bool {
+        self == Place::All || self == Place::Folder(folder)
+    }
+}
+
+impl Method {
+    pub const PLAIN: Method =
+        Method::Buffered { preallocate: false, write_back: false, drop_cache: false };
+
+    pub fn is_direct(self) -> bool {
+        matches!(self, Method::Direct { .. })
+    }
+
+    pub fn label(self) -> String {
+        let measures = match self {
+            Method::PLAIN => return "plain".into(),
+            Method::Window { window_bytes } => {
+                return format!("pgquiet, {} window", show::setting(window_bytes));
+            }
+            Method::Buffered { preallocate, write_back, drop_cache } => {
+                vec![(preallocate, "prealloc"), (write_back, "write-back"), (drop_cache, "drop")]
+            }
+            Method::Direct { preallocate } => vec![(preallocate, "prealloc"), (true, "direct")],
+        };
+        let used: Vec<_> = measures.iter().filter(|(is_on, _)| *is_on).map(|it| it.1).collect();
+        used.join(" + ")
+    }
+}
+
+/// Setups that differ only in their method are neighbours.
+pub fn matrix(options: &Options, folders: usize, numa_nodes: usize) -> Vec<Setup> {
+    let places =
+        if options.spread { vec![Place::All] } else { (0..folders).map(Place::Folder).collect() };
+    let pinnings = if numa_nodes > 1 { &options.pin[..] } else { &[false] };
+    let mut setups = Vec::new();
+    for place in places {
+        for &pinned in pinnings {
+            for &writers in &options.writers {
+                for &block_bytes in &options.block_bytes {
+                    let setup = |method| Setup { place, writers, block_bytes, pinned, method };
+                    setups.extend(methods(options, block_bytes).into_iter().map(setup));
+                }
+            }
+        }
+    }
+    setups
+}
+
+fn methods(options: &Options, block_bytes: u64) -> Vec<Method> {
+    let mut methods = Vec::new();
+    for &direct in &options.direct {
+        for &preallocate in &options.preallocate {
+            if direct {
+                methods.push(Method::Direct { preallocate });
+                continue;
+            }
+            for &write_back in &options.write_back {
+                let buffered =
+                    |&drop_cache| Method::Buffered { preallocate, write_back, drop_cache };
+                methods.extend(options.drop_cache.iter().map(buffered));
+            }
+        }
+    }
+    // pgquiet gathers small writes into large ones, so the other sizes would only repeat this.
+    if options.block_bytes.iter().max() == Some(&block_bytes) {
+        methods.extend(
+            options.window_bytes.iter().map(|&window_bytes| Method::Window { window_bytes }),
+        );
+    }
+    methods
+}

@@ -1,0 +1,84 @@
+//! One writer's file, from its creation to the end of its final sync.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use quietio::{Appender, WriteWindow};
+
+use super::Method;
+use crate::files;
+
+/// Strides that are left in flight, so that the disk has work while the writer waits.
+const LAG_STRIDES: u64 = 2;
+
+pub struct Stream<'run> {
+    pub method: Method,
+    pub block: &'run [u8],
+    pub blocks: u64,
+    pub stride_bytes: u64,
+    pub window: &'run Arc<WriteWindow>,
+}
+
+impl Stream<'_> {
+    /// Returns the bytes written, which fall short if `may_go_on` says so.
+    pub fn write(&self, path: &Path, may_go_on: impl Fn() -> bool) -> io::Result<u64> {
+        let file = files::create(path, if self.method.is_direct() { libc::O_DIRECT } else { 0 })?;
+        let block_bytes = self.block.len() as u64;
+        let mut written = 0;
+        let offsets = (0..self.blocks).take_while(|&number| number == 0 || may_go_on());
+        let offsets = offsets.map(|number| number * block_bytes);
+        let (preallocate, write_back, drop_cache) = match self.method {
+            Method::Buffered { preallocate, write_back, drop_cache } => {
+                (preallocate, write_back, drop_cache)
+            }
+            Method::Direct { preallocate } => (preallocate, false, false),
+            Method::Window { .. } => {
+                let mut appender = Appender::new(file, Arc::clone(self.window));
+                for offset in offsets {
+                    appender.write_all(self.block)?;
+                    written = offset + block_bytes;
+                }
+                return appender.finish().map(|()| written);
+            }
+        };
+        if preallocate {
+            quietio::preallocate(&file, 0, self.blocks * block_bytes);
+        }
+        let stride_bytes = self.stride_bytes.next_multiple_of(block_bytes);
+        for offset in offsets {
+            file.write_all_at(self.block, offset)?;
+            written = offset + block_bytes;
+            if written.is_multiple_of(stride_bytes) {
+                end_stride(&file, written - stride_bytes, stride_bytes, (write_back, drop_cache))?;
+            }
+        }
+        file.sync_all()?;
+        if drop_cache {
+            files::drop_cached(&file, 0, 0);
+        }
+        Ok(written)
+    }
+}
+
+fn end_stride(
+    file: &File,
+    offset: u64,
+    length: u64,
+    (write_back, drop_cache): (bool, bool),
+) -> io::Result<()> {
+    if write_back {
+        quietio::start_write_back(file, offset, length)?;
+    }
+    if let Some(earlier) = offset.checked_sub(LAG_STRIDES * length) {
+        if write_back {
+            quietio::finish_write_back(file, earlier, length)?;
+        }
+        if drop_cache {
+            files::drop_cached(file, earlier, length);
+        }
+    }
+    Ok(())
+}
