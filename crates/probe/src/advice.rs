@@ -51,5 +51,23 @@ pub fn from(report: &Report) -> Vec<Advice> {
     advice.extend(report.wal.iter().flat_map(wal::advice));
     advice.extend(dirty_limits::advice(latency, write, report.host.dirty_limits));
     advice.extend(write.into_iter().flat_map(|write| writing::advice(write, &report.storage)));
+    advice.extend(unsteadiness(report));
     advice
+}
+
+/// Otherwise "no difference" would pass for "the same".
+fn unsteadiness(report: &Report) -> Option<Advice> {
+    let spreads = (report.latency.iter().flat_map(|it| &it.results).map(|it| it.read_p99_ms))
+        .chain(report.write.iter().flat_map(|it| &it.results).map(|it| it.mib_per_second))
+        .chain(report.wal.iter().flat_map(|it| &it.results).map(|it| it.appends_per_second));
+    let (wide, narrow): (Vec<_>, Vec<_>) = spreads.partition(|it| it.high > 2.0 * it.low);
+    let (wide, all) = (wide.len(), wide.len() + narrow.len());
+    (4 * wide > all).then(|| Advice {
+        subject: "Unsteady runs",
+        value: None,
+        text: "They can hide real differences. Probe again when the host is quieter, or with a \
+               longer --duration."
+            .into(),
+        evidence: vec![format!("In {wide} of {all} setups, one run was over twice another")],
+    })
 }

@@ -61,7 +61,7 @@ impl<T: Serialize + DeserializeOwned> Child<T> {
         Ok(Child { answer, _process: process, value: PhantomData })
     }
 
-    pub fn finish(mut self, interrupt: &Interrupt) -> Result<T> {
+    pub fn finish(&mut self, interrupt: &Interrupt) -> Result<T> {
         let patience = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
         let mut waiting = [PollFd::new(&self.answer, PollFlags::IN)];
         while matches!(poll(&mut waiting, Some(&patience)), Ok(0) | Err(Errno::INTR)) {

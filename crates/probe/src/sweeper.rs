@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// A killed checkpointer stays in its cgroup until its fsync returns.
 const PATIENCE: (u32, Duration) = (600, Duration::from_millis(100));
 
-type Removal = fn(&Path) -> io::Result<()>;
+type Removal = Box<dyn Fn(&Path) -> io::Result<()> + Send + Sync>;
 
 pub struct Sweeper {
     path: PathBuf,

@@ -107,6 +107,8 @@ impl Setup {
 #[derive(Debug, Serialize)]
 pub struct Findings {
     pub medium: ring::Medium,
+    /// Paid once, before the runs. Absent if no ring was mapped.
+    pub ring_map_ms: Option<f64>,
     pub results: Vec<Outcome>,
     pub notes: Vec<String>,
 }
@@ -204,5 +206,5 @@ pub(crate) fn probe(options: &Options, storage: &Storage, rounds: &Rounds) -> Re
     let runs = rounds.take_turns(&setups, |setup, _| logs.run(setup, time))?;
     let results =
         setups.into_iter().zip(runs).map(|(setup, runs)| Outcome::of(setup, runs)).collect();
-    Ok(Findings { medium: logs.medium, results, notes })
+    Ok(Findings { medium: logs.medium, ring_map_ms: logs.ring_map_ms(), results, notes })
 }

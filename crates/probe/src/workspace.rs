@@ -18,7 +18,7 @@ impl Workspace {
         // The library's own message would repeat the path, unquoted.
         let made = builder.tempdir_in(folder).map_err(|error| error.kind().into());
         let path = made.map_err(Error::io("create a folder in", folder))?.keep();
-        Sweeper::new(path, |path| fs::remove_dir_all(path)).map(Workspace)
+        Sweeper::new(path, Box::new(|path| fs::remove_dir_all(path))).map(Workspace)
     }
 
     pub fn path(&self) -> &Path {

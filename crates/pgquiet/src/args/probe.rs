@@ -97,6 +97,7 @@ pub struct Writers {
 }
 
 #[derive(Args)]
+#[group(skip)]
 #[command(next_help_heading = "Latency")]
 pub struct Latency {
     /// Threads that read random pages
@@ -149,6 +150,7 @@ pub struct Latency {
 }
 
 #[derive(Args)]
+#[group(skip)]
 #[command(next_help_heading = "Writing")]
 pub struct Write {
     /// Sizes of each write
@@ -181,6 +183,7 @@ pub struct Write {
 }
 
 #[derive(Args)]
+#[group(skip)]
 #[command(next_help_heading = "WAL")]
 pub struct Wal {
     /// Ways of appending [default: all]

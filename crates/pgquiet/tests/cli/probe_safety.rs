@@ -98,7 +98,7 @@ fn a_probe_refuses_to_take_the_last_of_a_disk() {
         // This one would fit, with 4 MiB to spare.
         probe("latency --duration 1s --wal-size 1MB --remedies none", disk.path())
             .option("--size", format!("{}kB", free_kib - 5 * 1024)),
-        probe("write --size 1GB", &roomy).arg(disk.path()),
+        probe("write --size 200MB", &roomy).arg(disk.path()),
         probe("wal", disk.path()),
         probe("all --size 99999999TB", disk.path()),
     ] {

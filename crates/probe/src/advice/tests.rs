@@ -93,7 +93,12 @@ fn open_datasync_must_win_most_loads_and_lose_none() {
             ]
         });
         let medium = ring::Medium::BlockDevice;
-        let findings = crate::wal::Findings { medium, results: results.collect(), notes: vec![] };
+        let findings = crate::wal::Findings {
+            medium,
+            ring_map_ms: None,
+            results: results.collect(),
+            notes: vec![],
+        };
         assert_eq!(verdict(&wal::advice(&findings)[0]), expected, "{rates:?}");
     }
 }

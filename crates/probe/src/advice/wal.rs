@@ -15,22 +15,28 @@ struct Contest {
 }
 
 pub fn advice(findings: &Findings) -> Vec<Advice> {
-    let method = contest(findings, Design::OpenDatasync).map(|Contest { wins, evidence }| {
-        const SUBJECT: &str = "wal_sync_method";
-        let (value, text) = match wins {
-            Some(true) => {
-                ("open_datasync", "It was faster under most loads, and slower under none.")
-            }
-            Some(false) => {
-                ("fdatasync", "Keep the default: open_datasync did not clearly beat it.")
-            }
-            None => {
-                return Advice::no_difference(SUBJECT, "Keep the default, fdatasync.", evidence);
-            }
-        };
-        Advice { subject: SUBJECT, value: Some(value.into()), text: text.into(), evidence }
-    });
-    let ring = contest(findings, Design::Ring).map(|Contest { wins, evidence }| {
+    let method =
+        contest(findings, Design::OpenDatasync, usize::MAX).map(|Contest { wins, evidence }| {
+            const SUBJECT: &str = "wal_sync_method";
+            let (value, text) = match wins {
+                Some(true) => {
+                    ("open_datasync", "It was faster under most loads, and slower under none.")
+                }
+                Some(false) => {
+                    ("fdatasync", "Keep the default: open_datasync did not clearly beat it.")
+                }
+                None => {
+                    return Advice::no_difference(
+                        SUBJECT,
+                        "Keep the default, fdatasync.",
+                        evidence,
+                    );
+                }
+            };
+            Advice { subject: SUBJECT, value: Some(value.into()), text: text.into(), evidence }
+        });
+    // A receiver is one writer.
+    let ring = contest(findings, Design::Ring, 1).map(|Contest { wins, evidence }| {
         const SUBJECT: &str = "The ring of pgquiet wal stream";
         let text = match wins {
             Some(true) => "It makes appends durable sooner than segment files do here.",
@@ -42,9 +48,9 @@ pub fn advice(findings: &Findings) -> Vec<Advice> {
     method.into_iter().chain(ring).collect()
 }
 
-fn contest(findings: &Findings, design: Design) -> Option<Contest> {
+fn contest(findings: &Findings, design: Design, most_writers: usize) -> Option<Contest> {
     let mut pairs: Vec<_> = (findings.results.iter())
-        .filter(|outcome| outcome.setup.design == design)
+        .filter(|outcome| outcome.setup.design == design && outcome.setup.writers <= most_writers)
         .filter_map(|outcome| Some((outcome, findings.baseline_for(outcome)?)))
         .collect();
     let difference = |(outcome, baseline): &(&Outcome, &Outcome)| {

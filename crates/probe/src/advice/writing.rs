@@ -83,18 +83,24 @@ fn window(outcomes: &[&Outcome]) -> Option<Advice> {
     if windows.len() < 2 {
         return None;
     }
-    let (_, quietest, _) = least_by(&windows, |(_, commit_ms, _)| commit_ms.median)?;
+    let (quietest_bytes, quietest, _) = least_by(&windows, |(_, commit_ms, _)| commit_ms.median)?;
     let (quiet, loud): (Vec<&(u64, Spread, &Outcome)>, Vec<_>) =
         windows.iter().partition(|(_, it, _)| it.against(quietest) != Difference::Higher);
     let (_, _, best) = least_by(&quiet, |(.., it)| -it.mib_per_second.median)?;
-    let &&(bytes, commit_ms, chosen) = quiet.iter().find(|(.., it)| !is_slower(it, best))?;
+    let bytes = quiet.iter().find(|(.., it)| !is_slower(it, best))?.0;
 
-    let (name, mut lines) = (show::setting(bytes), Vec::new());
-    for (other_bytes, other_ms, other) in windows.iter().filter(|it| it.0 != bytes) {
-        let (other_name, rate) = (&show::setting(*other_bytes), &other.mib_per_second);
-        lines.push(evidence("Mean commit, ms", (other_name, other_ms), (&name, &commit_ms)));
-        lines.push(evidence("MiB/s", (other_name, rate), (&name, &chosen.mib_per_second)));
-    }
+    let quietest_name = show::setting(*quietest_bytes);
+    let delays =
+        windows.iter().filter(|it| it.0 != *quietest_bytes).map(|(bytes, commit_ms, _)| {
+            evidence(
+                "Mean commit, ms",
+                (&show::setting(*bytes), commit_ms),
+                (&quietest_name, quietest),
+            )
+        });
+    let quiet: Vec<_> = quiet.iter().map(|it| it.2).collect();
+    let (_, speeds) = fastest(&quiet, |it| window_of(it).map(show::setting).unwrap_or_default());
+    let lines = delays.chain(speeds).collect();
     let unpaced = show::setting(Limits::UNPACED.window_bytes);
     let text = if loud.iter().any(|it| it.0 > bytes && it.0 <= Limits::UNPACED.window_bytes) {
         format!(
@@ -106,7 +112,7 @@ fn window(outcomes: &[&Outcome]) -> Option<Advice> {
     } else {
         return Some(Advice::no_difference(SUBJECT, "Any of these suits this disk.", lines));
     };
-    Some(Advice { subject: SUBJECT, value: Some(name), text, evidence: lines })
+    Some(Advice { subject: SUBJECT, value: Some(show::setting(bytes)), text, evidence: lines })
 }
 
 fn folder(outcomes: &[&Outcome], storage: &[Storage]) -> Option<Advice> {

@@ -53,7 +53,7 @@ impl Chart {
         let low = (low / 1.3).clamp(high * 1e-9, high / 4.0);
 
         let area = SVGBackend::with_string(svg, SIZE).into_drawing_area();
-        let mut chart = (ChartBuilder::on(&area).margin(8))
+        let mut chart = (ChartBuilder::on(&area).margin(8).margin_right(24))
             .x_label_area_size(40)
             .y_label_area_size(76)
             .build_cartesian_2d(x_range, (low..high).log_scale())?;

@@ -17,7 +17,9 @@ pub fn blocks(findings: &Findings) -> Vec<Block> {
              the ring takes direct synchronous writes instead of being mapped."
         }
     };
-    let text = format!("{medium} Times are in µs for one append; map includes page faults.");
+    let mut text = format!("{medium} Times are in µs for one append; map includes page faults.");
+    let ring_map_ms = findings.ring_map_ms.map(show::figure);
+    text.extend(ring_map_ms.map(|ms| format!(" The ring was mapped once, in {ms} ms.")));
     let mut blocks = vec![Block::Heading("WAL"), Block::Paragraph(text)];
     blocks.extend(notes(&findings.notes));
     for size in findings.results.chunk_by(|a, b| a.setup.record_bytes == b.setup.record_bytes) {

@@ -1,7 +1,7 @@
 //! A new cgroup, of version 1 or 2, that limits how fast its members write to one disk.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use procfs::process::Process;
 use quietio::Interrupt;
@@ -19,8 +19,20 @@ enum Version {
 
 pub struct Cgroup {
     folder: Sweeper,
-    version: Version,
-    disk_number: String,
+    throttle: Throttle,
+}
+
+#[derive(Clone)]
+struct Throttle {
+    file: PathBuf,
+    /// What precedes the rate in that file.
+    key: String,
+}
+
+impl Throttle {
+    fn set(&self, bytes_per_second: u64) -> io::Result<()> {
+        fs::write(&self.file, format!("{}{bytes_per_second}", self.key))
+    }
 }
 
 impl Cgroup {
@@ -29,11 +41,20 @@ impl Cgroup {
         let disk = storage.disk.as_ref().ok_or("the folder is not on one block device")?;
         let (parent, version) =
             parent().ok_or("no cgroup above this process hands down the I/O controller")?;
+        let path = parent.join(format!("pgquiet-probe-{:016x}", fastrand::u64(..)));
+        let (file, key) = match version {
+            Version::One => ("blkio.throttle.write_bps_device", ""),
+            Version::Two => ("io.max", "wbps="),
+        };
+        let throttle = Throttle { file: path.join(file), key: format!("{} {key}", disk.number) };
         let create = || {
-            let path = parent.join(format!("pgquiet-probe-{:016x}", fastrand::u64(..)));
             fs::create_dir(&path).map_err(Error::io("create a cgroup in", &parent))?;
-            let folder = Sweeper::new(path, |path| fs::remove_dir(path))?;
-            let cgroup = Cgroup { folder, version, disk_number: disk.number.clone() };
+            let lifted = throttle.clone();
+            let remove = move |path: &Path| {
+                let _ = lifted.set(u64::MAX);
+                fs::remove_dir(path)
+            };
+            let cgroup = Cgroup { folder: Sweeper::new(path, Box::new(remove))?, throttle };
             cgroup.limit(u64::MAX)?;
             Child::start(|| cgroup.join())?.finish(interrupt)?;
             Ok(cgroup)
@@ -42,21 +63,18 @@ impl Cgroup {
     }
 
     pub fn limit(&self, bytes_per_second: u64) -> Result<()> {
-        let (file, key) = match self.version {
-            Version::One => ("blkio.throttle.write_bps_device", ""),
-            Version::Two => ("io.max", "wbps="),
-        };
-        self.write(file, &format!("{} {key}{bytes_per_second}", self.disk_number))
+        self.throttle.set(bytes_per_second).map_err(Error::io("write", &self.throttle.file))
+    }
+
+    /// A member cannot be killed during an fsync, which under the limit might take hours.
+    pub fn lift_limit(&self) {
+        let _ = self.throttle.set(u64::MAX);
     }
 
     /// Moves the calling process in.
     pub fn join(&self) -> Result<()> {
-        self.write("cgroup.procs", "0")
-    }
-
-    fn write(&self, file: &str, text: &str) -> Result<()> {
-        let path = self.folder.path().join(file);
-        fs::write(&path, text).map_err(Error::io("write", &path))
+        let path = self.folder.path().join("cgroup.procs");
+        fs::write(&path, "0").map_err(Error::io("write", &path))
     }
 }
 

@@ -99,7 +99,8 @@ impl<'run> Model<'run> {
         let length = Duration::from_secs_f64(load.run_seconds);
         let step_length = length.div_f64(STEPS_IN_A_RUN).max(Duration::from_micros(100));
         let recorder = || Recorder::in_steps(schedule.start, step_length);
-        let checkpointer = Child::start(|| self.checkpoints(load, variant, schedule.start, seed))?;
+        let mut checkpointer =
+            Child::start(|| self.checkpoints(load, variant, schedule.start, seed))?;
 
         std::thread::scope(|scope| {
             let (reading, writing, checkpoints) = schedule.until_end_of(|| {
@@ -113,7 +114,8 @@ impl<'run> Model<'run> {
                 let reading: Vec<_> = (0..load.readers).map(start_reader).collect();
                 let writing = scope
                     .spawn(move || self.wal.follow(schedule, load.wal_writes_per_second, recorder));
-                let checkpoints = checkpointer.finish(self.interrupt)?;
+                let checkpoints = (checkpointer.finish(self.interrupt))
+                    .inspect_err(|_| self.cgroup.iter().for_each(Cgroup::lift_limit))?;
                 let left = (schedule.start + length).saturating_duration_since(Instant::now());
                 self.interrupt.sleep(left.max(length.mul_f64(DRAINING_SHARE)))?;
                 Ok::<_, Error>((reading, writing, checkpoints))

@@ -66,6 +66,11 @@ impl<'run> Logs<'run> {
         files::allows_direct_io(&self.workspace.join("direct"), &self.noise)
     }
 
+    pub fn ring_map_ms(&self) -> Option<f64> {
+        let map = self.ring.as_ref()?.stats().map;
+        (map.count > 0).then_some(map.nanoseconds as f64 / 1e6)
+    }
+
     /// Makes a setup's log, unless an earlier one has.
     pub fn prepare(&mut self, setup: &Setup) -> Result<()> {
         match key_of(setup) {
