@@ -172,7 +172,7 @@ impl Lab {
 }
 
 /// The lock keeps two benchmarks from sharing a dataset.
-fn claim_work_folder(chosen: Option<&Path>) -> Result<(PathBuf, File)> {
+pub fn claim_work_folder(chosen: Option<&Path>) -> Result<(PathBuf, File)> {
     let uid = fs::metadata("/proc/self")?.uid();
     let default = PathBuf::from(format!("/var/tmp/pgquiet-bench-{uid}"));
     let work = std::path::absolute(chosen.unwrap_or(&default))?;

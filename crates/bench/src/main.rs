@@ -18,6 +18,7 @@ mod latency;
 mod machine;
 mod measure;
 mod options;
+mod probe;
 mod receivers;
 mod rows;
 mod samples;
@@ -36,6 +37,10 @@ use crate::options::{Options, Part, Suite};
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    // It needs no server and no dataset.
+    if options.suite == Suite::Probe {
+        return probe::run(&options);
+    }
     let (suite, parts) = (options.suite, options.parts());
     let mut lab = Lab::open(options)?;
     println!("{}", lab.description);

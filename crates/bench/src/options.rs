@@ -26,6 +26,8 @@ pub enum Suite {
     Archive,
     /// All of these, with every part of impact
     All,
+    /// `probe` beside fio and pg_test_fsync, on the same work
+    Probe,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

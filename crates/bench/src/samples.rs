@@ -18,7 +18,12 @@ pub struct Samples {
 
 impl Samples {
     pub fn new(lab: &Lab, benchmark: &'static str) -> Self {
-        Self { benchmark, results: lab.results.clone(), values: BTreeMap::new() }
+        Self::saved_in(lab.results.clone(), benchmark)
+    }
+
+    /// The file must exist.
+    pub fn saved_in(results: PathBuf, benchmark: &'static str) -> Self {
+        Self { benchmark, results, values: BTreeMap::new() }
     }
 
     /// Also prints and saves the run, so that an interrupted benchmark loses nothing.
