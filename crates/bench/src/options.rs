@@ -65,6 +65,9 @@ pub struct Options {
     /// Parts of impact to run [default: latency]
     #[arg(long, value_enum, value_delimiter = ',')]
     parts: Vec<Part>,
+    /// Of the probe suite, only the rows whose name has this text
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    pub only: String,
     /// Leave the restores out of speed
     #[arg(long)]
     pub no_restore: bool,

@@ -20,8 +20,8 @@ const TOLERANCE: f64 = 0.15;
 
 const ONLY_READS: &str =
     "latency --size 1GB --duration 2s --checkpoints 0 --wal-rate 1 --cached 0% --read-rate max";
-/// No page is read twice, so none comes from the cache.
-const FIO_READS: &str = "--rw=randread --bs=8k --filename=data --runtime=1";
+/// Each reader has a file of its own and reads no page twice, so none comes from the cache.
+const FIO_READS: &str = "--rw=randread --bs=8k --runtime=1";
 const ONE_WAY: &str = "write --size 512MB --duration 10min --windows none --commit-rate 0 \
                        --write-back off --drop-cache off --numa-pin off";
 const FIO_STREAMS: &str = "--rw=write --end_fsync=1 --create_on_open=1 --fallocate=none";
@@ -52,10 +52,7 @@ const WORK: [Work; 10] = [
     Work {
         name: "Uncached 8 KiB reads, 16 readers, a second",
         probe: ([ONLY_READS, "--readers 16"], reads_per_second),
-        peer: Peer::Fio(
-            [FIO_READS, "--numjobs=16 --filesize=512m --size=32m --offset_increment=32m"],
-            |job| number(job, "/read/iops"),
-        ),
+        peer: Peer::Fio([FIO_READS, "--numjobs=16 --size=32m"], |job| number(job, "/read/iops")),
     },
     Work {
         name: "Commit of every fifth of 1,000 writes a second, µs",
@@ -107,7 +104,7 @@ const WORK: [Work; 10] = [
             mib_per_second,
         ),
         peer: Peer::Fio(
-            [FIO_STREAMS, "--bs=1m --size=128m --numjobs=4 --direct=1"],
+            [FIO_STREAMS, "--bs=1m --size=128m --numjobs=4 --direct=1 --iomem_align=2m"],
             fio_mib_per_second,
         ),
     },
@@ -136,7 +133,8 @@ pub fn run(options: &Options) -> Result<()> {
     let mut samples = Samples::saved_in(results, "probe");
     let tools = Tools { pgquiet, folder: work_folder.join("probe") };
     let runs = 1..=options.runs.unwrap_or(RUNS);
-    for work in &WORK {
+    let chosen = || WORK.iter().filter(|work| work.name.contains(&options.only));
+    for work in chosen() {
         for run in runs.clone() {
             let (probe, peer) = if run % 2 == 1 {
                 (tools.probe(work)?, tools.peer(work)?)
@@ -154,7 +152,7 @@ pub fn run(options: &Options) -> Result<()> {
         "The tools take turns at going first. The ratio is taken within each pair of runs.",
         runs,
         ["Work", "Peer", "Probe's figure", "Peer's figure", "Ratio", "Within 15%"],
-        WORK.iter().map(|Work { name, peer, .. }| {
+        chosen().map(|Work { name, peer, .. }| {
             let agrees = |ratio: f64| (ratio - 1.0).abs() <= TOLERANCE;
             [
                 name.to_string(),
@@ -175,10 +173,14 @@ struct Tools {
 }
 
 impl Tools {
-    fn empty_folder(&self) -> Result<&Path> {
+    fn empty_folder(&self, work: &Work) -> Result<&Path> {
         remove_tree(&self.folder)?;
         fs::create_dir(&self.folder)?;
         rustix::fs::syncfs(fs::File::open(&self.folder)?)?;
+        // A virtual machine hands free memory back, and a stream into that is three times as slow.
+        if work.probe.0.contains(&ONE_WAY) {
+            drop(std::hint::black_box(vec![1_u8; 2 << 30]));
+        }
         Ok(&self.folder)
     }
 
@@ -186,7 +188,7 @@ impl Tools {
         let (arguments, figure) = work.probe;
         let mut probe = Command::new(&self.pgquiet);
         probe.args(["--config=/dev/null", "probe"]).args(words(arguments));
-        Ok(figure(&json_of(probe.args(["--runs=1", "--json"]).arg(self.empty_folder()?))?))
+        Ok(figure(&json_of(probe.args(["--runs=1", "--json"]).arg(self.empty_folder(work)?))?))
     }
 
     fn peer(&self, work: &Work) -> Result<f64> {
@@ -195,17 +197,21 @@ impl Tools {
                 let mut fio = Command::new("fio");
                 fio.args(["--output-format=json", "--name=work", "--ioengine=psync", "--thread"]);
                 fio.arg("--group_reporting").args(words(arguments));
-                Ok(figure(&json_of(fio.current_dir(self.empty_folder()?))?["jobs"][0]))
+                // Huge pages, as pgquiet has. From small ones the kernel splits each write in two.
+                if words(arguments).any(|word| word == "--direct=1") {
+                    fio.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
+                }
+                Ok(figure(&json_of(fio.current_dir(self.empty_folder(work)?))?["jobs"][0]))
             }
-            Peer::TestFsync(method) => self.test_fsync(method),
+            Peer::TestFsync(method) => self.test_fsync(work, method),
         }
     }
 
     /// Its first table is of single 8 KiB writes. The others are not waited for.
-    fn test_fsync(&self, method: &str) -> Result<f64> {
+    fn test_fsync(&self, work: &Work, method: &str) -> Result<f64> {
         let program = testkit::bin_dir(testkit::NEWEST_MAJOR).join("pg_test_fsync");
         let mut command = testkit::command(program);
-        command.arg("--secs-per-test=2").current_dir(self.empty_folder()?);
+        command.arg("--secs-per-test=2").current_dir(self.empty_folder(work)?);
         let mut child = command.stdout(Stdio::piped()).spawn()?;
         let mut output = BufReader::new(child.stdout.take().context("it has no output")?);
         let rate = (&mut output).lines().map_while(Result::ok).find_map(|line| {
