@@ -1,0 +1,105 @@
+//! A new cgroup, of version 1 or 2, that limits how fast its members write to one disk.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use procfs::process::Process;
+use quietio::Interrupt;
+
+use crate::child::Child;
+use crate::storage::{Storage, mounts};
+use crate::sweeper::Sweeper;
+use crate::{Error, Result};
+
+#[derive(Clone, Copy)]
+enum Version {
+    One,
+    Two,
+}
+
+pub struct Cgroup {
+    folder: Sweeper,
+    throttle: Throttle,
+}
+
+#[derive(Clone)]
+struct Throttle {
+    file: PathBuf,
+    /// What precedes the rate in that file.
+    key: String,
+}
+
+impl Throttle {
+    fn set(&self, bytes_per_second: u64) -> io::Result<()> {
+        fs::write(&self.file, format!("{}{bytes_per_second}", self.key))
+    }
+}
+
+impl Cgroup {
+    /// It is tried out, and has no limit yet. The error is the reason why there can be none.
+    pub fn create(storage: &Storage, interrupt: &Interrupt) -> Result<Self, String> {
+        let disk = storage.disk.as_ref().ok_or("the folder is not on one block device")?;
+        let (parent, version) =
+            parent().ok_or("no cgroup above this process hands down the I/O controller")?;
+        let path = parent.join(format!("pgquiet-probe-{:016x}", fastrand::u64(..)));
+        let (file, key) = match version {
+            Version::One => ("blkio.throttle.write_bps_device", ""),
+            Version::Two => ("io.max", "wbps="),
+        };
+        let throttle = Throttle { file: path.join(file), key: format!("{} {key}", disk.number) };
+        let create = || {
+            fs::create_dir(&path).map_err(Error::io("create a cgroup in", &parent))?;
+            let lifted = throttle.clone();
+            let remove = move |path: &Path| {
+                let _ = lifted.set(u64::MAX);
+                fs::remove_dir(path)
+            };
+            let cgroup = Cgroup { folder: Sweeper::new(path, Box::new(remove))?, throttle };
+            cgroup.limit(u64::MAX)?;
+            Child::start(|| cgroup.join())?.finish(interrupt)?;
+            Ok(cgroup)
+        };
+        create().map_err(|error: Error| error.to_string().lines().take(1).collect())
+    }
+
+    pub fn limit(&self, bytes_per_second: u64) -> Result<()> {
+        self.throttle.set(bytes_per_second).map_err(Error::io("write", &self.throttle.file))
+    }
+
+    /// A member cannot be killed during an fsync, which under the limit might take hours.
+    pub fn lift_limit(&self) {
+        let _ = self.throttle.set(u64::MAX);
+    }
+
+    /// Moves the calling process in.
+    pub fn join(&self) -> Result<()> {
+        let path = self.folder.path().join("cgroup.procs");
+        fs::write(&path, "0").map_err(Error::io("write", &path))
+    }
+}
+
+/// As close to our own cgroup as the kernel allows, so as to stay under its limits.
+fn parent() -> Option<(PathBuf, Version)> {
+    let (memberships, mounts) = (Process::myself().ok()?.cgroups().ok()?.0, mounts());
+    let own_folder = |controller: Option<&str>| {
+        let own = memberships.iter().find(|own| match controller {
+            Some(name) => own.controllers.iter().any(|other| other == name),
+            None => own.hierarchy == 0,
+        })?;
+        let mount = mounts.iter().find(|mount| match controller {
+            Some(name) => mount.fs_type == "cgroup" && mount.super_options.contains_key(name),
+            None => mount.fs_type == "cgroup2",
+        })?;
+        Some(mount.mount_point.join(Path::new(&own.pathname).strip_prefix(&mount.root).ok()?))
+    };
+    if let Some(own) = own_folder(Some("blkio")) {
+        return Some((own, Version::One));
+    }
+    // In version 2 a cgroup with members hands nothing down, and write-back is charged by memory.
+    let hands_down = |folder: &&Path| {
+        fs::read_to_string(folder.join("cgroup.subtree_control")).is_ok_and(|list| {
+            ["io", "memory"].iter().all(|needed| list.split_whitespace().any(|it| it == *needed))
+        })
+    };
+    Some((own_folder(None)?.ancestors().find(hands_down)?.to_owned(), Version::Two))
+}
