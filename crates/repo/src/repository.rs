@@ -139,6 +139,11 @@ impl Repository {
         Ok(clusters)
     }
 
+    /// For messages. It holds no secret.
+    pub fn location(&self) -> String {
+        self.store.location()
+    }
+
     /// What a path in the repository's records is relative to.
     pub fn folder(&self) -> &Path {
         &self.folder

@@ -5,6 +5,7 @@
 //! what there is, in the archive and in receivers' rings; everything that plans reads through it.
 
 mod branch;
+mod claims;
 mod error;
 pub mod events;
 pub mod fetch;

@@ -1,21 +1,22 @@
-//! `archive_command`. When segments queue up, one call stores several in parallel, and the calls
-//! for those then have nothing left to do. It leaves the server's status files alone.
+//! `archive_command`. When segments queue up, a background process stores them in parallel, and
+//! the calls for those then have nothing left to do. It leaves the server's status files alone.
 
-use std::fs::{self, Metadata};
+use std::fs::{self, File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use pgformat::wal::{Segment, SegmentHeader, history_name};
-use quietio::{Crew, Observer, Reader, SourceFile};
-use repo::{ClusterIdentity, Compression, Digest, FRAME_BYTES, Repository, split_damage};
+use quietio::{Crew, Reader, SourceFile};
+use repo::{ClusterIdentity, Compression, Digest, FRAME_BYTES, Repository, WalFrame, split_damage};
 
+use crate::claims::Claims;
 use crate::home::{Home, check_name};
 use crate::publish::Publisher;
 use crate::{Error, Result};
 
-/// About a second's work, for which the server's archiver waits.
+/// About a second's work, so that no process outlives its server for long.
 const BYTES_AHEAD: u32 = 512 << 20;
 const LARGEST_FILE_BYTES: u64 = 1 << 30;
 
@@ -24,7 +25,6 @@ pub struct Push<'a> {
     pub compression: Compression,
     pub crew: &'a Crew,
     pub reader: &'a Reader,
-    pub observer: &'a dyn Observer,
 }
 
 struct Input {
@@ -33,43 +33,69 @@ struct Input {
 }
 
 impl Push<'_> {
-    /// Success means that the file is durable in the archive.
-    pub fn run(&self, path: &Path) -> Result<()> {
+    /// Success means that the file is durable in the archive. If more segments are queued, it
+    /// returns the claims on them, for [`Push::work_ahead`] in another process.
+    pub fn run(&self, path: &Path) -> Result<Option<File>> {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         check_name(&name)?;
         let home = Home::of(path)?;
+        let (publisher, cluster) = self.admit(&home)?;
+        let input = self.open(&home, &name, &cluster)?;
+        let segment = Segment::parse(&name, cluster.wal_segment_size).filter(|it| it.1.is_empty());
+        let claims = Claims::open(home.wal_folder, self.repository.location());
+        claims.iter().for_each(|claims| claims.outwait(&name));
+        if let Ok(Some(stored)) = split_damage(publisher.archive.open(&name))?
+            && stored.origin() == Some(origin_of(input.file.metadata()))
+        {
+            publisher.archive.make_durable(&name)?;
+        } else {
+            segment.map_or(Ok(()), |it| push_history_of(it.0, &home, &publisher))?;
+            self.store(vec![input], &home, &publisher, |input, frames| {
+                publisher.publish(&input.name, frames, None)
+            })?;
+        }
+        Ok(claims.zip(segment).and_then(|(claims, (segment, _))| {
+            let next = queued_after(segment, &home).next()?;
+            let is_wanted = !claims.is_taken(&next) && !publisher.archive.has(&next).ok()?;
+            (is_wanted && queued_after(segment, &home).all(|name| claims.take(&name)))
+                .then_some(claims.folder)
+        }))
+    }
+
+    /// Stores the segments that [`Push::run`] claimed after `path`.
+    pub fn work_ahead(&self, path: &Path, claims: File) -> Result<()> {
+        let home = Home::of(path)?;
+        let (publisher, cluster) = self.admit(&home)?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let ours = Claims::inherited(claims, self.repository.location());
+        let (Some((segment, _)), Some(view)) = (
+            Segment::parse(&name, cluster.wal_segment_size),
+            Claims::open(home.wal_folder, self.repository.location()),
+        ) else {
+            return Ok(());
+        };
+        let inputs = queued_after(segment, &home)
+            .take_while(|name| view.is_taken(name))
+            .map_while(|name| self.open(&home, &name, &cluster).ok());
+        self.store(inputs.collect(), &home, &publisher, |input, frames| {
+            // If the server was told that it is archived, it may have reused the file meanwhile.
+            let (path, origin) =
+                (home.wal_folder.join(&input.name), origin_of(input.file.metadata()));
+            if origin_of(&fs::metadata(&path).map_err(Error::file("examine", &path))?) != origin {
+                return Err(Error::refused(format!("{path:?} changed"), "push it again"));
+            }
+            publisher.publish(&input.name, frames, Some(origin))?;
+            ours.release(&input.name);
+            Ok(())
+        })
+    }
+
+    fn admit(&self, home: &Home<'_>) -> Result<(Publisher<'_>, ClusterIdentity)> {
         let (generation, cluster) = match &home.cluster {
             Some(cluster) => (self.repository.admit(cluster)?, cluster.clone()),
             None => home.generation(self.repository)?,
         };
-        let publisher = Publisher::new(self.repository.archive(generation), self.compression);
-        let input = self.open(&home, &name, &cluster)?;
-        if let Ok(Some(stored)) = split_damage(publisher.archive.open(&name))?
-            && stored.origin() == Some(origin_of(input.file.metadata()))
-        {
-            return Ok(publisher.archive.make_durable(&name)?);
-        }
-        let mut inputs = vec![input];
-        if let Some((segment, "")) = Segment::parse(&name, cluster.wal_segment_size) {
-            push_history_of(segment, &home, &publisher)?;
-            let later = std::iter::successors(Some(segment.next()), |it| Some(it.next()));
-            let queued = (later.take((BYTES_AHEAD / segment.size).max(1) as usize))
-                .map(|segment| segment.to_string())
-                .take_while(|name| home.has(&format!("archive_status/{name}.ready")))
-                .take_while(|name| publisher.archive.has(name).is_ok_and(|has| !has))
-                .map_while(|name| self.open(&home, &name, &cluster).ok());
-            inputs.extend(queued);
-        }
-        let mut stored = 0;
-        match self.store(inputs, &home, &publisher, &mut stored) {
-            // The server will ask for that segment itself.
-            Err(error) if stored > 0 => {
-                self.observer
-                    .warn(&format!("{name} is archived, but working ahead failed: {error}"));
-                Ok(())
-            }
-            outcome => outcome,
-        }
+        Ok((Publisher::new(self.repository.archive(generation), self.compression), cluster))
     }
 
     fn open(&self, home: &Home<'_>, name: &str, cluster: &ClusterIdentity) -> Result<Input> {
@@ -99,7 +125,7 @@ impl Push<'_> {
         inputs: Vec<Input>,
         home: &Home<'_>,
         publisher: &Publisher<'_>,
-        stored: &mut usize,
+        publish: impl Fn(&Input, &[WalFrame]) -> Result<()>,
     ) -> Result<()> {
         let tasks = inputs.into_iter().map(Arc::new).flat_map(|input| {
             let offsets = (0..input.file.metadata().len()).step_by(FRAME_BYTES);
@@ -120,15 +146,17 @@ impl Push<'_> {
             },
             |(frame, finished)| {
                 frames.push(frame);
-                if let Some(input) = finished {
-                    let origin = (*stored > 0).then(|| origin_of(input.file.metadata()));
-                    publisher.publish(&input.name, &std::mem::take(&mut frames), origin)?;
-                    *stored += 1;
-                }
-                Ok(())
+                finished.map_or(Ok(()), |input| publish(&input, &std::mem::take(&mut frames)))
             },
         )
     }
+}
+
+fn queued_after(segment: Segment, home: &Home<'_>) -> impl Iterator<Item = String> {
+    let later = std::iter::successors(Some(segment.next()), |it| Some(it.next()));
+    (later.take((BYTES_AHEAD / segment.size).max(1) as usize))
+        .map(|segment| segment.to_string())
+        .take_while(|name| home.has(&format!("archive_status/{name}.ready")))
 }
 
 fn check_segment(

@@ -56,6 +56,8 @@ pub struct Push {
     pub compress: Compression,
     #[command(flatten)]
     pub jobs: Jobs,
+    #[arg(long, hide = true)]
+    pub ahead: bool,
 }
 
 #[derive(Args)]

@@ -3,6 +3,8 @@
 mod events;
 mod stream;
 
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -23,7 +25,12 @@ pub fn run(command: &Wal, interrupt: &Interrupt, console: &Console) -> anyhow::R
         Wal::Push(args) => {
             let (repository, crew) = (&open(&args.folder.repo), &unpaced(&args.jobs, interrupt));
             let (compression, reader) = (args.compress, &Reader::default());
-            Push { repository, compression, crew, reader, observer: console }.run(&args.path)?;
+            let push = Push { repository, compression, crew, reader };
+            if args.ahead {
+                push.work_ahead(&args.path, std::io::stdin().as_fd().try_clone_to_owned()?.into())?;
+            } else if let Some(claims) = push.run(&args.path)? {
+                start_working_ahead(claims, console);
+            }
         }
         Wal::Fetch(args) => return fetch(args, interrupt, console),
         Wal::Stream(args) => stream::run(args, interrupt, console)?,
@@ -69,16 +76,16 @@ fn fetch(args: &args::Fetch, interrupt: &Interrupt, console: &Console) -> anyhow
     match fetch.run()? {
         Fetched::Absent => return Ok(Exit::Absent),
         Fetched::Served(None) => {}
-        Fetched::Served(Some(lock)) => {
-            // The child holds the lock as its input. The server does not wait for it.
-            let mut child = Command::new("/proc/self/exe");
-            child.arg0("pgquiet").args(std::env::args_os().skip(1)).arg("--ahead").process_group(0);
-            if let Err(error) =
-                child.stdin(lock).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
-            {
-                console.warn(&format!("cannot fetch ahead: {error}"));
-            }
-        }
+        Fetched::Served(Some(lock)) => start_working_ahead(lock, console),
     }
     Ok(Exit::Done)
+}
+
+/// Runs this command again with `--ahead`, holding `lock` as its input. The server does not wait for it.
+fn start_working_ahead(lock: File, console: &Console) {
+    let mut child = Command::new("/proc/self/exe");
+    child.arg0("pgquiet").args(std::env::args_os().skip(1)).arg("--ahead").process_group(0);
+    if let Err(error) = child.stdin(lock).stdout(Stdio::null()).stderr(Stdio::null()).spawn() {
+        console.warn(&format!("cannot work ahead: {error}"));
+    }
 }

@@ -22,6 +22,13 @@ fn push(repo: &Repo, source: &Cluster, name: &str) -> Invocation {
     repo.wal("push").current_dir(source.data_dir()).arg(format!("pg_wal/{name}"))
 }
 
+/// Pushes the first, and waits until the rest has been stored in the background.
+#[track_caller]
+fn push_queue(repo: &Repo, source: &Cluster, names: &[String]) {
+    push(repo, source, &names[0]).succeeds();
+    wait_until("the queue is stored", || names.iter().all(|name| repo.archived(name).exists()));
+}
+
 #[track_caller]
 fn assert_fetches(repo: &Repo, source: &Cluster, name: &str) {
     let copy = repo.unused_path();
@@ -48,7 +55,7 @@ fn every_version_recovers_through_the_archive() {
 #[test]
 fn one_push_stores_the_queue_and_leaves_the_status_files_alone() {
     let ((source, names), repo) = (with_queue(5), Repo::new());
-    push(&repo, &source, &names[0]).succeeds();
+    push_queue(&repo, &source, &names);
     for (name, method) in names.iter().zip(["zstd:3", "lz4", "none", "zstd", "zstd"]) {
         assert_fetches(&repo, &source, name);
         assert!(source.data_dir().join(format!("pg_wal/archive_status/{name}.ready")).exists());
@@ -63,7 +70,7 @@ fn one_push_stores_the_queue_and_leaves_the_status_files_alone() {
 #[test]
 fn a_second_push_repairs_damage_and_never_replaces_other_contents() {
     let ((source, names), repo) = (with_queue(2), Repo::new());
-    push(&repo, &source, &names[0]).succeeds();
+    push_queue(&repo, &source, &names);
     flip_bit(&repo.archived(&names[0]), 100);
     push(&repo, &source, &names[0]).succeeds();
     assert_fetches(&repo, &source, &names[0]);
@@ -104,7 +111,7 @@ fn fetch_exits_1_only_for_a_file_that_is_proven_absent() {
     let output = repo.unused_path();
     let fetch = |name: &str| repo.wal("fetch").arg(name).arg(&output);
     fetch(&names[0]).exits(126).assert_tells(&["no repository"]);
-    push(&repo, &source, &names[0]).succeeds();
+    push_queue(&repo, &source, &names);
     for absent in ["00000002.history", "0000000100000000000000F0", "000000020000000000000001"] {
         fetch(absent).exits(1);
     }
@@ -179,7 +186,7 @@ fn a_restore_command_written_by_hand_recovers_and_stops_at_a_gap() {
 #[test]
 fn fetching_works_ahead_and_leaves_nothing_behind() {
     let ((source, names), repo) = (with_queue(4), Repo::new());
-    push(&repo, &source, &names[0]).succeeds();
+    push_queue(&repo, &source, &names);
     let folder = source.data_dir().join("pg_wal");
     let fetch = |name: &str| {
         repo.wal("fetch").current_dir(source.data_dir()).arg(name).arg("pg_wal/RECOVERYXLOG")
@@ -216,7 +223,9 @@ fn a_push_onto_a_full_disk_shows_nothing_and_a_retry_survives_a_power_cut() {
     assert_eq!(repo.archived_files(), [repo.archived(&names[2])]);
 
     fs::remove_file(filler).unwrap();
-    push(&repo, &source, &names[0]).option("--compress", "none").succeeds();
+    for name in &names[..2] {
+        push(&repo, &source, name).option("--compress", "none").succeeds();
+    }
     disk.power_cut();
     names.iter().for_each(|name| assert_fetches(&repo, &source, name));
 }
