@@ -33,12 +33,28 @@ mention_missing_checksums(FunctionCallInfo fcinfo)
 	ereport(NOTICE, errmsg("data checksums are off, so only page headers are checked"));
 }
 
+/* Leaves errno alone. */
+static bool
+next_segment_has_pages(RelationFile file)
+{
+	int saved_errno = errno;
+	struct stat status;
+
+	file.segment++;
+
+	RelationPath path = relation_file_path(&file);
+	bool has_pages = stat(path.text, &status) == 0 && status.st_size > 0;
+
+	errno = saved_errno;
+	return has_pages;
+}
+
 static bool
 must_exist(Relation relation, const RelationFile *file)
 {
 	if (relation->rd_rel->relpersistence == RELPERSISTENCE_UNLOGGED && RecoveryInProgress())
 		return false;
-	return file->fork == MAIN_FORKNUM && file->segment == 0;
+	return (file->fork == MAIN_FORKNUM && file->segment == 0) || next_segment_has_pages(*file);
 }
 
 static void

@@ -44,7 +44,7 @@ AS 'MODULE_PATHNAME' LANGUAGE C;
 -- Only a database's own catalog can name its relations.
 CREATE VIEW pgquiet_scrub_findings AS
 SELECT datname AS database,
-       CASE WHEN database_oid = 0 OR datname = pg_catalog.current_database()
+       CASE WHEN database_oid = 0::pg_catalog.oid OR datname = pg_catalog.current_database()
             THEN pg_catalog.pg_filenode_relation(tablespace_oid, filenode) END AS relation,
        finding.*
 FROM pgquiet_scrub_findings() finding

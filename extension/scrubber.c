@@ -85,6 +85,13 @@ report(const RelationFile *file, uint32 page, const Verdict *verdict)
 					   MAX_FINDINGS));
 }
 
+/* A new standby has torn pages on disk until it writes out what it has replayed. */
+static bool
+is_being_mended(const Verdict *verdict)
+{
+	return verdict->copy == COPY_DIRTY && RecoveryInProgress();
+}
+
 /* Returns how many pages exist. A file that cannot be opened counts as one unreadable page. */
 static int
 scrub_batch(int count)
@@ -95,7 +102,7 @@ scrub_batch(int count)
 	if (judged < 0 && errno != ENOENT)
 		report(&progress.file, progress.next_page, &(Verdict){.page.condition = PAGE_UNREADABLE});
 	for (int i = 0; i < judged; i++)
-		if (is_bad(verdicts[i].page.condition))
+		if (is_bad(verdicts[i].page.condition) && !is_being_mended(&verdicts[i]))
 			report(&progress.file, progress.next_page + i, &verdicts[i]);
 	return Max(judged, 0);
 }

@@ -134,8 +134,11 @@ impl<'a> Copier<'a> {
             task.to_read = all - task.unnamed;
         }
         // The server does not send a slot that it finds unchanged, so nothing may need its bytes.
-        let is_marked =
-            || parent.root.corrupt_files.iter().any(|mark| mark.path == task.file.info.path);
+        let is_marked = || {
+            let (root, path) = (&parent.root, &task.file.info.path);
+            root.corrupt_files.iter().any(|mark| mark.path == *path)
+                || root.source.lineage.suspect_files.contains(path)
+        };
         if matches!(self.files, Files::Sql(directory) if directory.has_extension)
             && task.file.info.relation.is_some()
             && self.facts.control.block_size as usize == SLOT_BYTES

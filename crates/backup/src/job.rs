@@ -142,17 +142,12 @@ impl<'a> Job<'a> {
 
         warnings.take().iter().for_each(|warning| self.observer.warn(warning));
         let suspects = std::mem::take(&mut stored.copied.suspects);
+        let lineage = Lineage { suspect_files: suspects.files(), ..footing.lineage.clone() };
         let verdict = suspects.judge(&followed.first_touches, ended.lsn, running.handle.server());
         let shortenings = std::mem::take(&mut followed.shortenings);
         let (comparison, losses) =
             self.find_losses(&past, &mut running, &stored.copied.census, shortenings)?;
-        let described = self.describe_source(
-            &mut running,
-            &stored,
-            &ended,
-            &followed,
-            footing.lineage.clone(),
-        )?;
+        let described = self.describe_source(&mut running, &stored, &ended, &followed, lineage)?;
         let added = self.store_added(&stored.configuration, &ended)?;
         let mut sizes = Sizes {
             files: stored.copied.files

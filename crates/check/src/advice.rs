@@ -34,10 +34,13 @@ impl Advice {
             (Some(Doubt::Crashed), _) => {
                 return words("Start the server, let it recover, and check again.");
             }
-            (Some(Doubt::Recovering), _) => {
+            (Some(Doubt::OldCatalog), _) => {
                 return words(
-                    "Check again after the server's next checkpoint, or install the pgquiet extension.",
+                    "Check again while the server runs, as a role that may connect to this database.",
                 );
+            }
+            (Some(Doubt::Recovering), _) => {
+                return words("Check again after the server's next checkpoint.");
             }
             (Some(_), _) => {
                 return words(

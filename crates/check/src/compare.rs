@@ -15,7 +15,7 @@ pub use census::Census;
 use cluster::Catalog;
 pub use past::Past;
 use pgformat::control::ControlFile;
-use pgformat::relation::{Fork, RelationFile, RelationId};
+use pgformat::relation::{Fork, RelationFile};
 use pgformat::summary::Changes;
 use pgformat::{Lsn, Major, page};
 use quietio::{Crew, Observer};
@@ -189,16 +189,13 @@ impl Comparer<'_> {
                 problem,
             )
         };
-        let mut zeros = lost.range(..end);
-        while let Some(run) = zeros.next_range() {
-            flaw(*run.start(), *run.end(), Problem::Zeroed).add_to(flaws);
-        }
-        if let Some((from, to)) = lost.range(end..).next().zip(lost.max()) {
-            flaws.push(flaw(
-                from,
-                to,
-                if size.is_some() { Problem::Shrunk } else { Problem::Vanished },
-            ));
+        let absence = if size.is_some() { Problem::Shrunk } else { Problem::Vanished };
+        for (mut pages, problem) in
+            [(lost.range(..end), Problem::Zeroed), (lost.range(end..), absence)]
+        {
+            while let Some(run) = pages.next_range() {
+                flaw(*run.start(), *run.end(), problem).add_to(flaws);
+            }
         }
     }
 }
@@ -206,13 +203,8 @@ impl Comparer<'_> {
 /// A rollback, DROP DATABASE and a change of its tablespace all remove files before their record is
 /// in the WAL's files, and a dropped relation's first file stays behind empty until a checkpoint.
 fn was_dropped(lack: &Lack, census: &Census, catalog: &mut Catalog<'_>) -> bool {
-    let RelationId { database, .. } = lack.file.relation;
     let was_empty =
         lack.known.is_empty() && lack.entry.as_ref().is_some_and(|entry| entry.size() == 0);
-    if census.pages_of(lack.file).unwrap_or(0) == 0 {
-        !catalog.is_in_use(lack.file.relation).unwrap_or(!was_empty)
-    } else {
-        database != 0
-            && catalog.databases().is_some_and(|all| all.iter().all(|it| it.oid != database))
-    }
+    let is_empty = census.pages_of(lack.file).unwrap_or(0) == 0;
+    !catalog.is_in_use(lack.file.relation).unwrap_or(!(was_empty && is_empty))
 }

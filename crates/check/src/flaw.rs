@@ -33,6 +33,7 @@ pub enum Doubt {
     StalledWrite,
     Recovering,
     Crashed,
+    OldCatalog,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,6 +127,7 @@ impl fmt::Display for Doubt {
                 "recovery may have mended it in memory, and has made no checkpoint since"
             }
             Doubt::Crashed => "the cluster was not shut down cleanly, and recovery may mend it",
+            Doubt::OldCatalog => "the catalog on disk may be older than a drop or a rewrite",
         })
     }
 }

@@ -6,7 +6,8 @@ use std::sync::atomic::AtomicU64;
 
 use cluster::Item;
 use pacing::{Governor, LocalServers};
-use pgformat::relation::{self, Fork, RelationFile};
+use pgformat::control::ControlFile;
+use pgformat::relation::RelationFile;
 use pgformat::wal::history_name;
 use pgformat::{Lsn, Timeline};
 use quietio::{Crew, Observer};
@@ -19,7 +20,7 @@ use crate::progress::{Progress, StateFile};
 use crate::scan::{Scanned, Scanner, relation_of};
 use crate::selection::Chosen;
 use crate::site::{Live, Site};
-use crate::{Error, Flaw, Options, Outcome, Problem, Result, report};
+use crate::{Error, Flaw, Options, Outcome, Problem, Result, absent, report};
 
 struct Job<'a> {
     site: &'a Site,
@@ -41,6 +42,9 @@ pub fn run(
     let (timeline, wal_end) =
         site.wal_end(&mut live)?.unwrap_or((site.control.timeline, Lsn(u64::MAX)));
     let chosen = options.selection.resolve(&mut site.catalog(&mut live))?;
+    if chosen.storage.is_some() && live.is_none() && !site.has_current_catalogs() {
+        observer.warn("the names are as of the last checkpoint; a relation rewritten since then has another file");
+    }
     let past = repository.map(|repository| past_of(&site, repository, timeline)).transpose()?;
     match &mut live {
         Some(live) => live.server.be_watched_by(governor, observer)?,
@@ -112,7 +116,15 @@ impl Job<'_> {
         let checker =
             &PageChecker { control: &self.site.control, wal_position: &AtomicU64::new(wal_end.0) };
         let mut judge = Judge { site: self.site, live: &mut self.live, checker };
-        Scanner { files: &self.site.files, checker, crew: self.crew }.run(items, |mut scanned| {
+        let (unopened, refusals) = std::sync::mpsc::channel();
+        let note_refusals = |progress: &mut Progress| {
+            refusals
+                .try_iter()
+                .for_each(|refusal| record_unopened(progress, refusal, checker.control))
+        };
+        let scanner = Scanner { files: &self.site.files, checker, crew: self.crew, unopened };
+        scanner.run(items, |mut scanned| {
+            note_refusals(&mut self.progress);
             if !scanned.suspects.is_empty() {
                 for flaw in judge.flaws_of(&mut scanned)? {
                     if self.progress.flaws.last().is_none_or(|last| last.file != flaw.file) {
@@ -128,7 +140,9 @@ impl Job<'_> {
             self.observer.advance(scanned.piece.length as u64);
             state.save_if_due(&self.progress);
             Ok(())
-        })
+        })?;
+        note_refusals(&mut self.progress);
+        Ok(())
     }
 
     /// What is left to check, each with the offset to begin at.
@@ -137,9 +151,9 @@ impl Job<'_> {
         let inventory = self.site.list(self.crew.pacer.interrupt())?;
         inventory.warnings.iter().for_each(|warning| self.observer.warn(warning));
         let Progress { reached, census, .. } = &mut self.progress;
+        census.update(self.site.census_of(&inventory));
         let with_start = |item: Item| {
-            let (file, size) = RelationFile::parse(&item.path).zip(item.size)?;
-            census.list(file, size.div_ceil(self.site.control.block_size.into()));
+            let file = item.size.and(RelationFile::parse(&item.path))?;
             let order = reached.as_ref().map(|(path, offset)| {
                 (RawPath(item.path.clone()).as_path().cmp(path.as_path()), *offset)
             });
@@ -160,8 +174,13 @@ impl Job<'_> {
         let end = self.site.wal_end(&mut self.live)?;
         let mut flaws = self.progress.flaws.clone();
         let comparison = past.map(|past| self.compare(past, end, &mut flaws)).transpose()?;
-        self.add_absent_files(&mut flaws);
+        let reported: HashSet<_> = flaws.iter().map(|flaw| flaw.file).collect();
+        let (census, interrupt) = (&self.progress.census, self.crew.pacer.interrupt());
+        let absent = absent::find(self.site, &mut self.live, &self.chosen, census, interrupt)?;
+        flaws.extend(absent.into_iter().filter(|flaw| !reported.contains(&flaw.file)));
         flaws.sort_by_key(|flaw| (flaw.file.relation.database, flaw.file, flaw.first_block));
+        // A file that cannot be opened is met again after an interruption.
+        flaws.dedup();
         let copies = past.map(|past| past.intact_copies(&flaws, self.crew)).transpose()?;
         let findings = report::describe(
             flaws,
@@ -215,27 +234,21 @@ impl Job<'_> {
         flaws.extend(losses);
         Ok(comparison)
     }
+}
 
-    /// A relation that was asked for by name must not pass for want of anything to read.
-    fn add_absent_files(&mut self, flaws: &mut Vec<Flaw>) {
-        let reported: HashSet<_> = flaws.iter().map(|flaw| flaw.file).collect();
-        let (mut catalog, census) = (self.site.catalog(&mut self.live), &self.progress.census);
-        for &relation in self.chosen.storage.iter().flatten() {
-            let file = RelationFile { relation, fork: Fork::Main, segment: 0 };
-            if self.chosen.includes(file)
-                && !(census.has(file) || census.is_unlogged(relation) || reported.contains(&file))
-                && catalog.is_in_use(relation) == Some(true)
-            {
-                let folder = relation::database_folder(
-                    relation.tablespace,
-                    relation.database,
-                    &self.site.version_directory(),
-                );
-                let path = RawPath(format!("{folder}/{}", relation.number).into());
-                flaws.push(Flaw::new(&path, file, (0, 0), Problem::Vanished));
-            }
-        }
+fn record_unopened(
+    progress: &mut Progress,
+    (item, problem): (Item, Problem),
+    control: &ControlFile,
+) {
+    let file = RelationFile::parse(&item.path).expect("only relations' files are checked");
+    if problem == Problem::Vanished {
+        return progress.census.forget(file);
     }
+    let first = file.segment.saturating_mul(control.segment_blocks);
+    let later_pages = item.size.unwrap_or(0).saturating_sub(1) / u64::from(control.block_size);
+    let last = first.saturating_add(later_pages as u32);
+    progress.flaws.push(Flaw::new(&RawPath(item.path), file, (first, last), problem));
 }
 
 fn record(

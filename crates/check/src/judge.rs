@@ -99,7 +99,9 @@ impl Judge<'_> {
         };
         for bad in std::mem::take(open) {
             match states.get(bad.index - first) {
-                Some(PageState::BadUntilWritten) if may_be_torn => {}
+                Some(PageState::BadUntilWritten) if may_be_torn => {
+                    verdicts.push((Some(Doubt::Recovering), bad))
+                }
                 Some(PageState::Bad | PageState::BadUntilWritten) => verdicts.push((None, bad)),
                 Some(PageState::Zeros) => scanned.zeros.push(bad.index),
                 Some(PageState::Good) if bad.problem != Problem::FutureLsn => {}

@@ -3,6 +3,7 @@
 //! Workers read every page once and pass on only the suspects, which are then judged one range at a
 //! time. What no page shows by itself is found by [comparing](compare) with a backup.
 
+mod absent;
 mod advice;
 pub mod compare;
 mod error;

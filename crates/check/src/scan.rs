@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::mpsc::Sender;
 
 use cluster::{Item, PageState, RangeStates, Reading};
 use pgformat::page;
@@ -9,7 +10,7 @@ use quietio::{Buffer, Crew, at_low_priority, in_steps};
 use repo::{Batches, Piece};
 use source::{Files, OpenFile, Order, PageChecker, Range};
 
-use crate::{Error, Result};
+use crate::{Problem, Result};
 
 /// A piece of a file. Its pages count from the piece's start.
 pub(crate) struct Scanned {
@@ -25,6 +26,7 @@ pub(crate) struct Scanner<'a> {
     pub files: &'a Files,
     pub checker: &'a PageChecker<'a>,
     pub crew: &'a Crew,
+    pub unopened: Sender<(Item, Problem)>,
 }
 
 enum Ordered<'a> {
@@ -43,8 +45,7 @@ impl<'a> Scanner<'a> {
         mut consume: impl FnMut(Scanned) -> Result<()>,
     ) -> Result<()> {
         let pieces = items.into_iter().flat_map(|(item, start)| {
-            let opened = self.files.open(&item.path, item.size.unwrap_or(0)).map_err(Error::from);
-            let pieces = opened.transpose().into_iter();
+            let pieces = self.open(item).transpose().into_iter();
             (pieces.flat_map(repo::pieces_of_file(|file: &Arc<OpenFile>| file.info.size))).filter(
                 move |piece| piece.as_ref().map_or(true, |(_, piece)| piece.offset >= start),
             )
@@ -63,6 +64,16 @@ impl<'a> Scanner<'a> {
             },
             |scanned| scanned.into_iter().try_for_each(&mut consume),
         )
+    }
+
+    fn open(&self, item: Item) -> Result<Option<Arc<OpenFile>>> {
+        let problem = match self.files.open(&item.path, item.size.unwrap_or(0)) {
+            Ok(None) => Problem::Vanished,
+            Err(error) if error.is_media_error() => Problem::Unreadable,
+            opened => return Ok(opened?),
+        };
+        let _ = self.unopened.send((item, problem));
+        Ok(None)
     }
 
     fn page_bytes(&self) -> usize {

@@ -23,10 +23,14 @@ pub(crate) struct Chosen {
 }
 
 impl Chosen {
+    pub fn includes_database(&self, oid: u32) -> bool {
+        self.databases.is_empty() || self.databases.contains(&oid)
+    }
+
     pub fn includes(&self, file: RelationFile) -> bool {
         let is_wanted = match &self.storage {
             Some(storage) => storage.contains(&file.relation),
-            None => self.databases.is_empty() || self.databases.contains(&file.relation.database),
+            None => self.includes_database(file.relation.database),
         };
         is_wanted && (self.forks.is_empty() || self.forks.contains(&file.fork))
     }

@@ -8,10 +8,12 @@ use cluster::{
     Server,
 };
 use pgformat::control::{self, ControlFile};
-use pgformat::{Lsn, Major, Timeline, relation};
+use pgformat::relation::{self, RelationFile};
+use pgformat::{Lsn, Major, Timeline};
 use quietio::{Interrupt, Observer};
 use source::{Files, Kind, Wish};
 
+use crate::compare::Census;
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
@@ -179,6 +181,21 @@ impl Site {
             }
             Files::Stream(_) => unreachable!("a stream cannot be read twice"),
         })
+    }
+
+    pub fn census_of(&self, inventory: &Inventory) -> Census {
+        let mut census = Census::default();
+        for item in &inventory.items {
+            if let Some((file, size)) = RelationFile::parse(&item.path).zip(item.size) {
+                census.list(file, size.div_ceil(self.control.block_size.into()));
+            }
+        }
+        census
+    }
+
+    /// Whether the files hold every change. A standby stops without writing its buffers out.
+    pub fn has_current_catalogs(&self) -> bool {
+        self.condition == Condition::Stopped && !control::is_standby(&self.control_bytes)
     }
 
     /// How far the WAL has come now. Nothing after a crash. It fails if the server has started or

@@ -44,6 +44,8 @@ pub struct Relation {
 
 /// Those of one database, with the shared catalogs.
 pub struct Relations {
+    /// Otherwise they are as the files have them, which may be behind.
+    pub is_from_server: bool,
     all: Vec<Relation>,
     by_storage: HashMap<RelationId, usize>,
     /// Each index, TOAST table and partition, with what it belongs to.
@@ -69,7 +71,11 @@ impl Relations {
     fn new(all: Vec<Relation>, parts: Vec<(u32, u32)>) -> Option<Self> {
         all.iter().find(|relation| relation.oid == pgformat::catalog::PG_CLASS)?;
         let by_storage = all.iter().enumerate().map(|(index, it)| (it.storage, index)).collect();
-        Some(Relations { all, by_storage, parts })
+        Some(Relations { is_from_server: false, all, by_storage, parts })
+    }
+
+    pub fn storage(&self) -> impl Iterator<Item = RelationId> {
+        self.by_storage.keys().copied().filter(|storage| storage.number != 0)
     }
 
     pub fn stored_in(&self, storage: RelationId) -> Option<&Relation> {
@@ -177,5 +183,6 @@ fn ask_relations(server: &Server, database: &Database) -> pgclient::Result<Optio
         .collect::<pgclient::Result<_>>()?;
     let parts =
         connection.query(PARTS, &[])?.into_iter().map(|row| Ok((row.parse(0)?, row.parse(1)?)));
-    Ok(Relations::new(all, parts.collect::<pgclient::Result<_>>()?))
+    let relations = Relations::new(all, parts.collect::<pgclient::Result<_>>()?);
+    Ok(relations.map(|relations| Relations { is_from_server: true, ..relations }))
 }

@@ -50,6 +50,13 @@ pub fn shut_down_at(bytes: &[u8]) -> Option<Lsn> {
     AS_PRIMARY_OR_STANDBY.contains(&u32_at(payload, STATE_OFFSET)).then_some(Lsn(position))
 }
 
+/// Whether the server that shut down cleanly was in recovery.
+pub fn is_standby(bytes: &[u8]) -> bool {
+    const SHUT_DOWN_IN_RECOVERY: u32 = 2;
+    let payload = bytes.first_chunk::<PAYLOAD_BYTES>();
+    payload.is_some_and(|payload| u32_at(payload, STATE_OFFSET) == SHUT_DOWN_IN_RECOVERY)
+}
+
 /// The parts of `pg_control` that a backup needs. Sizes are in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ControlFile {

@@ -60,6 +60,9 @@ pub struct Lineage {
     pub last_summary: Option<String>,
     /// Relations that were cut while they were read, and so are stored with zeros.
     pub shrunk_files: Vec<RawPath>,
+    /// Relations that are stored with a bad page, even one that replay replaces.
+    #[serde(default)]
+    pub suspect_files: Vec<RawPath>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -58,6 +58,10 @@ impl Suspects {
         }
     }
 
+    pub fn files(&self) -> Vec<RawPath> {
+        self.0.iter().map(|(path, ..)| path.clone()).collect()
+    }
+
     /// With a `server`, the corrupt files are named by database and relation.
     pub fn judge(
         self,

@@ -30,6 +30,23 @@ impl Census {
         }
     }
 
+    /// Takes in a later listing. What has gone or shrunk since is no longer counted as there.
+    pub(crate) fn update(&mut self, later: Census) {
+        self.0.retain(|file, _| later.has(*file));
+        for (file, seen) in later.0 {
+            self.cut(file, seen.pages.into());
+            self.0.entry(file).or_insert(seen);
+        }
+    }
+
+    pub(crate) fn forget(&mut self, file: RelationFile) {
+        self.0.remove(&file);
+    }
+
+    pub(crate) fn files_with_pages(&self) -> impl Iterator<Item = RelationFile> {
+        self.0.iter().filter(|(_, seen)| seen.pages > 0).map(|(file, _)| *file)
+    }
+
     pub fn cut(&mut self, file: RelationFile, pages: u64) {
         self.0.entry(file).and_modify(|seen| seen.pages = seen.pages.min(clamped(pages)));
     }

@@ -51,13 +51,34 @@ fn databases_relations_and_forks_can_be_chosen_running_or_stopped() {
 }
 
 #[test]
-fn a_named_table_whose_file_is_missing_does_not_pass() {
-    let cluster = still_cluster(true, &["items"]);
+fn a_table_that_lacks_its_first_or_a_middle_file_does_not_pass() {
+    let mut cluster = still_cluster(true, &["items", "holed"]);
     fs::remove_file(cluster.relation_path("items")).unwrap();
-    check(&cluster)
-        .option("--relation", "items")
-        .exits(3)
-        .assert_prints(&["public.items", "vanished"]);
+    let holed = cluster.relation_path("holed");
+    fs::write(holed.with_extension("2"), [0; PAGE_BYTES as usize]).unwrap();
+    testkit::give_to_server_user(&holed.with_extension("2"));
+    for is_stopped in [false, true] {
+        if is_stopped {
+            cluster.stop();
+        }
+        let command = || check(&cluster).option("-D", cluster.data_dir());
+        assert_eq!(bad_relations(command()), ["holed", "items"]);
+        command()
+            .option("--relation", "items")
+            .exits(3)
+            .assert_prints(&["public.items", "vanished"]);
+    }
+}
+
+#[test]
+fn a_file_that_goes_while_a_check_is_interrupted_is_noticed() {
+    let cluster = still_cluster(true, &["late"]);
+    let mut running = check(&cluster).option("--max-rate", "2MB").spawn();
+    running.wait_for_message("checking");
+    running.signal(Signal::INT);
+    running.exits(1);
+    fs::remove_file(cluster.relation_path("late")).unwrap();
+    assert_eq!(bad_relations(check(&cluster).arg("--resume")), ["late"]);
 }
 
 #[test]

@@ -63,7 +63,10 @@ fn zeroed_pages_and_lost_files_are_found_in_every_way() {
     let repo = Repo::of(&cluster);
     let backup = &repo.backup_ids()[0];
     lose_pages(&cluster);
-    check(&cluster).succeeds().assert_prints(&["not compared, because there is no --repo"]);
+    check(&cluster)
+        .option("--relation", "zeroed")
+        .succeeds()
+        .assert_prints(&["not compared, because there is no --repo"]);
     for way in Way::ALL {
         let report = way.report(way.check(&cluster).option("--repo", repo.path()), 3);
         assert_eq!(losses(&report), all_losses(), "{way:?}");
@@ -101,7 +104,7 @@ fn without_unbroken_wal_nothing_is_compared_and_the_exit_code_stands() {
     let cluster = start_still(with_small_segments(), &TABLES);
     let repo = Repo::of(&cluster);
     recycle_wal(&cluster);
-    lose_pages(&cluster);
+    zero(&cluster.relation_path("zeroed"), 4);
     compare(&repo, &cluster)
         .succeeds()
         .assert_prints(&["not compared, because neither WAL nor summaries"]);
@@ -190,7 +193,12 @@ fn it_names_the_newest_backup_that_holds_each_page_intact() {
 fn marks(backup: &Value) -> BTreeMap<&str, u64> {
     let files = backup["corrupt_files"].as_array().unwrap().iter();
     files
-        .map(|it| (it["relation"].as_str().unwrap(), it["blocks"][0][0].as_u64().unwrap()))
+        .map(|it| {
+            (
+                it["relation"].as_str().unwrap().trim_start_matches("public."),
+                it["blocks"][0][0].as_u64().unwrap(),
+            )
+        })
         .collect()
 }
 

@@ -112,6 +112,23 @@ fn after_a_crash_a_torn_page_is_neither_good_nor_corrupt() {
 }
 
 #[test]
+fn a_stopped_standbys_old_catalog_does_not_make_a_rewritten_table_corrupt() {
+    let primary = still_cluster(true, &["items"]);
+    let mut standby = primary.standby();
+    standby.catch_up_with(&primary);
+    standby.sql("CHECKPOINT");
+    primary.sql("TRUNCATE items");
+    standby.catch_up_with(&primary);
+    standby.stop();
+    let command = || pgquiet("check").option("-D", standby.data_dir());
+    command().succeeds();
+    command()
+        .option("--relation", "items")
+        .exits(1)
+        .assert_prints(&["NOT JUDGED, because the catalog"]);
+}
+
+#[test]
 fn a_data_directory_leads_to_its_own_server() {
     let primary = still_cluster(true, &[]);
     let standby = primary.standby();
