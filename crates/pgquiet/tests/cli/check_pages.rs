@@ -79,7 +79,8 @@ fn a_thousand_damages_of_mixed_kinds_are_all_found() {
         let path = cluster.relation_path(relation);
         let before = fs::read(&path).unwrap();
         let pages: Vec<_> = before.chunks(PAGE).collect();
-        for (kind, block) in random.choose_multiple(0..pages.len(), count).into_iter().enumerate() {
+        let used = (0..pages.len()).filter(|&block| !pgformat::page::is_zeros(pages[block]));
+        for (kind, block) in random.choose_multiple(used, count).into_iter().enumerate() {
             let mut page = pages[block].to_vec();
             // One change in 65,535 keeps the checksum, and no tool that goes by it can see that.
             while page == pages[block]

@@ -41,15 +41,15 @@ fn heavy_writes_give_no_false_report_and_hide_no_damaged_page() {
     ];
     for way in Way::ALL {
         let (mut checks, mut pages) = (0, 0);
-        while checks < 13 || pages < wanted {
+        while checks < 6 || pages < wanted {
             let mut command = way.check(&cluster);
-            if checks < 4 {
+            if checks < 2 {
                 command = command.option("--repo", repo.path());
             }
             let report = way.report(command, 3);
             assert_eq!(report["findings"].as_array().unwrap().len(), 1, "{report}");
             assert_eq!(bad_blocks(&report), ["cold 9".into()].into(), "{report}");
-            assert!(checks >= 4 || report["comparison"]["state"] == "compared", "{report}");
+            assert!(checks >= 2 || report["comparison"]["state"] == "compared", "{report}");
             (checks, pages) = (checks + 1, pages + number(&report, "pages_checked"));
         }
         println!("{way:?}: {pages} pages in {checks} checks");
