@@ -7,7 +7,8 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
-use testkit::page_cache::evict;
+use testkit::files_under;
+use testkit::page_cache::{evict, warm};
 
 use self::turns::{TURN, Turns};
 use crate::lab::Lab;
@@ -50,7 +51,8 @@ pub fn speed(lab: &mut Lab) -> Result<()> {
     let cold_and_warm = |lab: &Lab, mut command: Command| -> Result<_> {
         evict(lab.server.data_dir());
         let cold = run_and_sync(lab, &mut command)?.seconds;
-        lab.warm_tables();
+        // The small files too, which only the peer leaves cached.
+        files_under(&lab.server.data_dir().join("base")).into_iter().for_each(|path| warm(&path));
         Ok([("cold", cold), ("warm", run_and_sync(lab, &mut command)?.seconds)])
     };
     lab.reset()?;
