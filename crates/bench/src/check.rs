@@ -2,13 +2,14 @@
 
 mod turns;
 
+use std::fs::File;
+use std::io::{self, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use anyhow::{Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
-use testkit::files_under;
-use testkit::page_cache::{evict, warm};
+use testkit::page_cache::evict;
 
 use self::turns::{TURN, Turns};
 use crate::lab::Lab;
@@ -51,8 +52,11 @@ pub fn speed(lab: &mut Lab) -> Result<()> {
     let cold_and_warm = |lab: &Lab, mut command: Command| -> Result<_> {
         evict(lab.server.data_dir());
         let cold = run_and_sync(lab, &mut command)?.seconds;
-        // The small files too, which only the peer leaves cached.
-        files_under(&lab.server.data_dir().join("base")).into_iter().for_each(|path| warm(&path));
+        // Every tool gets a cache that was filled in one way, since that decides the size of its pages.
+        evict(lab.server.data_dir());
+        for path in lab.relation_files() {
+            io::copy(&mut BufReader::with_capacity(1 << 20, File::open(path)?), &mut io::sink())?;
+        }
         Ok([("cold", cold), ("warm", run_and_sync(lab, &mut command)?.seconds)])
     };
     lab.reset()?;
