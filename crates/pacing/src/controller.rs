@@ -197,7 +197,10 @@ impl Controller {
             SPARE_CPU_SHARE
         };
         self.usable_cpus = cpu.map(|cpu| {
-            let usable = cpu.ours + cpu.idle - spare * cpu.total;
+            let left_by_others = cpu.ours + cpu.idle;
+            let share =
+                if left_by_others < cpu.total / 2.0 { self.settings.cpu_share } else { 1.0 };
+            let usable = (left_by_others - spare * cpu.total).min(share * cpu.total);
             average(self.usable_cpus.unwrap_or(usable), usable, 0.15)
         });
     }

@@ -27,4 +27,7 @@ pub struct Settings {
     /// Both rates are in bytes a second. Where they cross, the ceiling wins.
     pub max_rate: Option<u64>,
     pub min_rate: u64,
+    /// The share of the CPUs that the work may take while others use over half. Statements much
+    /// shorter than the budget lose throughput long before they are late.
+    pub cpu_share: f64,
 }

@@ -93,10 +93,10 @@ impl Listener {
         stream.set_read_timeout(Some(Duration::from_millis(500)))?;
         let change: Change = serde_json::from_reader((&stream).take(LARGEST_MESSAGE_BYTES))?;
         *settings = Settings {
-            automatic: settings.automatic,
             latency_budget: change.latency_budget.unwrap_or(settings.latency_budget),
             max_rate: change.max_rate.map_or(settings.max_rate, |ceiling| ceiling.bytes_per_second),
             min_rate: change.min_rate.unwrap_or(settings.min_rate),
+            ..*settings
         };
         stream.write_all(&serde_json::to_vec(settings)?)
     }

@@ -14,6 +14,7 @@ const SETTINGS: Settings = Settings {
     latency_budget: Duration::from_millis(1),
     max_rate: None,
     min_rate: (FLOOR_MIB * MIB) as u64,
+    cpu_share: 1.0,
 };
 
 /// The world at one moment.
@@ -232,6 +233,17 @@ fn saturated_cpus_leave_us_the_floor_at_a_priority_that_can_reach_it() {
         let ticks = world.run(1.0, World { server_cpus: 4.0, ..roomy });
         assert!(world.last_mib() <= FLOOR_MIB * 1.01 && !world.limits.low_priority);
         assert!(world.held_for(ticks, Hold::BusyCpus));
+    });
+}
+
+#[test]
+fn a_share_of_the_cpus_holds_only_while_others_use_over_half() {
+    on_every_seed(Settings { cpu_share: 0.02, ..SETTINGS }, |world| {
+        let roomy = World { tolerated_mib: 2000.0, ..BUSY };
+        world.run(5.0, roomy);
+        assert!(world.last_mib() > 500.0);
+        world.run(2.0, World { server_cpus: 2.5, ..roomy });
+        assert!((35.0..45.0).contains(&world.last_mib()), "{}", world.last_mib());
     });
 }
 

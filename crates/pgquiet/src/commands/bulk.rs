@@ -34,8 +34,13 @@ impl Bulk {
                 latency_budget: pacing.latency_budget,
                 max_rate: pacing.max_rate.bytes_per_second,
                 min_rate: pacing.min_rate,
+                cpu_share: 1.0,
             },
         }
+    }
+
+    pub fn with_cpu_share(self, cpu_share: f64) -> Self {
+        Bulk { settings: Settings { cpu_share, ..self.settings }, ..self }
     }
 
     pub fn repository(&self, common: &Common) -> Repository {

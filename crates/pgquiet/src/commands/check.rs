@@ -19,7 +19,7 @@ const MOST_LINES_OF_A_FILE: usize = 20;
 
 pub fn run(args: &Check, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
     let began = Instant::now();
-    let bulk = Bulk::new(&args.pacing, interrupt);
+    let bulk = Bulk::new(&args.pacing, interrupt).with_cpu_share(args.cpu_share);
     let source = match args.source {
         Source::Auto => crate::args::Source::Auto,
         Source::Local => crate::args::Source::Local,
