@@ -13,27 +13,27 @@ const CHURN: &str = "CREATE TEMP TABLE seed AS SELECT 1; DROP TABLE seed;
     VACUUM churn_:client_id;
     TRUNCATE churn_:client_id; DROP TABLE churn_:client_id;";
 
-fn busy_cluster() -> Cluster {
+fn busy_cluster(scale: u32) -> Cluster {
     let builder =
         Cluster::builder().setting("shared_buffers", "1MB").setting("synchronous_commit", "off");
     let cluster = start_still(
         builder.setting("summarize_wal", "on").setting("wal_keep_size", "1GB"),
         &["cold"],
     );
-    cluster.pgbench_init(1);
+    cluster.pgbench_init(scale);
     cluster
 }
 
 /// `PGQUIET_TEST_PAGE_CHECKS` asks for at least that many pages to be checked in each way.
 #[test]
 fn heavy_writes_give_no_false_report_and_hide_no_damaged_page() {
-    let cluster = busy_cluster();
+    let wanted: u64 =
+        std::env::var("PGQUIET_TEST_PAGE_CHECKS").map_or(0, |pages| pages.parse().unwrap());
+    let cluster = busy_cluster(if wanted > 0 { 20 } else { 1 });
     let script = cluster.scratch().join("churn.sql");
     std::fs::write(&script, CHURN).unwrap();
     let repo = Repo::of(&cluster);
     flip_bit(&cluster.relation_path("cold"), 9 * PAGE_BYTES + 5000);
-    let wanted: u64 =
-        std::env::var("PGQUIET_TEST_PAGE_CHECKS").map_or(0, |pages| pages.parse().unwrap());
 
     let loads = [
         cluster.load_with(&["--client=4"]),
@@ -59,7 +59,7 @@ fn heavy_writes_give_no_false_report_and_hide_no_damaged_page() {
 
 #[test]
 fn a_write_that_stalls_in_the_middle_of_a_page_is_waited_for() {
-    let mut cluster = busy_cluster();
+    let mut cluster = busy_cluster(1);
     stall_writes(&mut cluster);
     let load = cluster.load_with(&["--client=8", "--skip-some-updates"]);
     for way in Way::ALL {
