@@ -91,6 +91,15 @@ need_postgres() {
     done
 }
 
+need_minio() { install_once minio conda_install minio-server; }
+
+install_azurite() {
+    conda_install 'nodejs=22' "$1"
+    PATH=$1/bin:$PATH npm install --global --prefix "$1" --silent --ignore-scripts --no-audit --no-fund azurite@3.37.0
+}
+
+need_azurite() { install_once azurite install_azurite; }
+
 # need_extension MAJOR...: installs extension/ into each server, unless it has these sources already.
 need_extension() {
     local major sources lock

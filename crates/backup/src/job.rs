@@ -38,11 +38,10 @@ pub fn run(
 ) -> Result<Outcome> {
     // Everything that can refuse does so before the repository is touched or a checkpoint is asked for.
     let mut source = Source::open(&options.source, crew.pacer.interrupt(), observer)?;
-    if let Some((folder, directory)) =
-        options.repository_folder.as_ref().zip(source.local_directory())
+    if let Some((folder, directory)) = repository.folder().zip(source.local_directory())
         && directory.contains(folder)
     {
-        return Err(Error::RepositoryInCluster(folder.clone()));
+        return Err(Error::RepositoryInCluster(folder.to_owned()));
     }
     let cluster = ClusterIdentity::new(source.facts.major, &source.facts.control);
     let generation = repository.admit(&cluster)?;
@@ -228,7 +227,7 @@ impl<'a> Job<'a> {
     ) -> Result<StoredFiles> {
         self.observer.phase("listing the files", None);
         let (Inventory { mut items, tablespaces, has_tablespace_in_place, warnings }, total_bytes) =
-            files.list(facts, self.options.repository_folder.as_deref(), self.interrupt())?;
+            files.list(facts, self.draft.repository().folder(), self.interrupt())?;
         let gather = || Configuration::gather(facts.locations.as_ref(), files.configuration());
         let configuration = files.directory().map(|_| gather()).transpose()?;
         items.retain(|item| !configuration.as_ref().is_some_and(|it| it.replaces(&item.path)));

@@ -11,8 +11,6 @@ mod summaries;
 mod wal;
 mod worker;
 
-use std::path::PathBuf;
-
 pub use audit::{Audit, MissedPage};
 pub use error::{Error, Result};
 pub use job::{identify, run};
@@ -39,8 +37,6 @@ pub enum Finding {
 
 pub struct Options {
     pub source: source::Wish,
-    /// The repository's folder, which must not become part of the backup.
-    pub repository_folder: Option<PathBuf>,
     pub label: Option<String>,
     pub checkpoint: Checkpoint,
     pub compression: repo::Compression,

@@ -10,6 +10,7 @@ mod cache;
 mod cgroup;
 mod chart;
 mod check;
+mod cloud;
 mod combine;
 mod dataset;
 mod idle;
@@ -78,6 +79,9 @@ fn main() -> Result<()> {
     }
     if matches!(suite, Suite::CheckLocking | Suite::All) {
         check::run(&mut lab, check::locking)?;
+    }
+    if matches!(suite, Suite::Cloud | Suite::All) {
+        cloud::run(&lab)?;
     }
     // Last, since they change the dataset.
     if matches!(suite, Suite::Combine | Suite::All) {

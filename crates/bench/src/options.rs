@@ -30,6 +30,8 @@ pub enum Suite {
     CheckPaced,
     /// The extension's check, locking only suspects or every page
     CheckLocking,
+    /// Encrypted backup and restore with MinIO, beside pgBackRest
+    Cloud,
     /// All of these, with every part of impact
     All,
     /// `probe` beside fio and pg_test_fsync, on the same work

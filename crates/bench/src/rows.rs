@@ -192,7 +192,7 @@ pub fn pgbackrest(lab: &Lab, action: &str) -> Command {
     command
 }
 
-fn pgbackrest_source(lab: &Lab) -> Vec<std::ffi::OsString> {
+pub fn pgbackrest_source(lab: &Lab) -> Vec<std::ffi::OsString> {
     let port = format!("--pg1-port={}", lab.server.port());
     let arguments: [&OsStr; 6] = [
         "--pg1-path".as_ref(),

@@ -172,6 +172,9 @@ impl Comparer<'_> {
             return Ok(lack.pages.clone());
         };
         let mut lost = &lack.pages & &lack.known;
+        if lost == lack.pages {
+            return Ok(lost);
+        }
         held.visit(entry, &lack.pages, |index, bytes| {
             let is_unused = page::lsn(bytes) == Lsn(0) && page::is_empty(bytes);
             lost.extend((!is_unused && page::lsn(bytes) <= self.settled).then_some(index));

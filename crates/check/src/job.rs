@@ -52,11 +52,11 @@ pub fn run(
         None => {}
     }
 
-    let (control, folder) = (&site.control, repository.map(Repository::folder));
+    let (control, place) = (&site.control, repository.map(Repository::location));
     let cluster = (&site.address, control.system_identifier, timeline, control.data_checksums);
     let mut state = StateFile::new(
         &options.state,
-        &format!("{cluster:?} {:?} {folder:?}", options.selection),
+        &format!("{cluster:?} {:?} {place:?}", options.selection),
         observer,
     );
     let earlier = state.load()?;
@@ -181,7 +181,8 @@ impl Job<'_> {
         flaws.sort_by_key(|flaw| (flaw.file.relation.database, flaw.file, flaw.first_block));
         // A file that cannot be opened is met again after an interruption.
         flaws.dedup();
-        let copies = past.map(|past| past.intact_copies(&flaws, self.crew)).transpose()?;
+        let readable = past.filter(|past| past.can_be_read());
+        let copies = readable.map(|past| past.intact_copies(&flaws, self.crew)).transpose()?;
         let findings = report::describe(
             flaws,
             copies,
@@ -228,6 +229,9 @@ impl Job<'_> {
             match comparer.run(&self.progress.census, is_chosen, None, catalog) {
                 Err(Error::Repository(error)) if error.is_damage() => {
                     return not_compared(&format!("backup {id} is damaged; run `pgquiet verify`"));
+                }
+                Err(Error::Repository(repo::Error::Locked)) => {
+                    return not_compared("pages are missing, and telling why takes --identity");
                 }
                 outcome => outcome?,
             };

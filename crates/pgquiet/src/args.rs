@@ -5,9 +5,10 @@ pub mod check;
 mod combine;
 mod connection;
 pub mod probe;
+pub mod repository;
 pub mod wal;
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,6 +20,7 @@ pub use connection::Connection;
 use pacing::remote::Ceiling;
 use pgformat::Lsn;
 use repo::{BackupId, Compression};
+pub use repository::{KeyFiles, Location, Place};
 
 use crate::units;
 
@@ -64,6 +66,13 @@ pub enum Command {
     Unpin(Pin),
     /// After pg_upgrade, let the repository take backups of the new cluster
     Upgrade(Upgrade),
+    /// Bring backups and their WAL to a second repository
+    Copy(repository::Copy),
+    /// Create an encrypted repository; any other is created by its first backup
+    Init(repository::Recipients),
+    /// Make keys, and change who can read an encrypted repository
+    #[command(subcommand)]
+    Keys(repository::Keys),
     /// Archive, stream and examine the WAL
     #[command(subcommand)]
     Wal(wal::Wal),
@@ -80,9 +89,8 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Common {
-    /// The repository's folder
-    #[arg(long, value_parser = OsStringValueParser::new().try_map(repository_folder))]
-    pub repo: PathBuf,
+    #[command(flatten)]
+    pub place: Place,
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
@@ -116,7 +124,7 @@ pub struct Backup {
     /// auto is fast on an idle server and spread on a busy one
     #[arg(long, value_enum, default_value = "auto")]
     pub checkpoint: Checkpoint,
-    /// Start a new pack after this much; a killed backup loses only its last pack [default: 128MB]
+    /// Start a new pack after this much; a killed backup loses only its last ones [default: 128MB, or 16MB in object storage]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub pack_size: Option<u64>,
     #[command(flatten, next_help_heading = CONNECTION)]
@@ -302,26 +310,6 @@ pub enum ReadPath {
     Auto,
     Dontcache,
     Residency,
-}
-
-fn repository_folder(text: OsString) -> Result<PathBuf, &'static str> {
-    match text.as_bytes() {
-        [] => Err("it is empty"),
-        // Taking a URL for a relative path would leave the backup on this machine, unnoticed.
-        bytes
-            if bytes
-                .split(|&byte| byte == b'/')
-                .next()
-                .is_some_and(|first| first.ends_with(b":")) =>
-        {
-            Err("this version keeps repositories only in folders")
-        }
-        // The shell does not expand it in a settings file or after `--repo=`.
-        [b'~', b'/', rest @ ..] => Ok(std::env::home_dir()
-            .ok_or("there is no home folder for ~")?
-            .join(OsStr::from_bytes(rest))),
-        _ => Ok(text.into()),
-    }
 }
 
 fn ceiling(text: &str) -> Result<Ceiling, &'static str> {

@@ -3,12 +3,13 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use quietio::Observer;
+use store::{RequestCounts, Requests};
 
 use crate::units::show_size;
 
@@ -21,6 +22,8 @@ pub struct Console {
     bar: ProgressBar,
     is_terminal: bool,
     logged_at: Mutex<Instant>,
+    /// Nothing unless the command uses object storage.
+    requests: OnceLock<Arc<Requests>>,
 }
 
 impl Console {
@@ -30,6 +33,19 @@ impl Console {
             bar,
             is_terminal: io::stderr().is_terminal(),
             logged_at: Mutex::new(Instant::now()),
+            requests: OnceLock::new(),
+        }
+    }
+
+    pub fn requests(&self) -> Arc<Requests> {
+        Arc::clone(self.requests.get_or_init(Arc::default))
+    }
+
+    pub fn show_requests(&self) {
+        if let Some(RequestCounts { total: total @ 1.., reads, writes, lists, deletes }) =
+            self.requests.get().map(|it| it.counts())
+        {
+            self.note(&format!("requests to the store: {total} (read {reads}, write {writes}, list {lists}, delete {deletes})"));
         }
     }
 
@@ -47,7 +63,19 @@ impl Console {
     }
 
     pub fn json(&self, value: &impl serde::Serialize) -> anyhow::Result<()> {
-        self.result(serde_json::to_string_pretty(value).context("cannot encode the result")?)
+        #[derive(serde::Serialize)]
+        struct Counted<T> {
+            #[serde(flatten)]
+            value: T,
+            requests: RequestCounts,
+        }
+        let text = match self.requests.get() {
+            Some(requests) => {
+                serde_json::to_string_pretty(&Counted { value, requests: requests.counts() })
+            }
+            None => serde_json::to_string_pretty(value),
+        };
+        self.result(text.context("cannot encode the result")?)
     }
 
     pub fn error(&self, error: &anyhow::Error) {

@@ -123,8 +123,14 @@ fn main() -> ExitCode {
             }
         };
         let console = Console::new();
+        // Those would fill the server's log.
+        let is_servers =
+            matches!(command, Command::Wal(Wal::Push(_) | Wal::Fetch(_) | Wal::Finish(_)));
         let outcome = run(command, &console);
         console.end_progress();
+        if !is_servers {
+            console.show_requests();
+        }
         outcome.unwrap_or_else(|error| {
             console.error(&error);
             Exit::after(&error)
@@ -155,11 +161,14 @@ fn run(command: Command, console: &Console) -> anyhow::Result<Exit> {
         Command::Backup(args) => commands::backup::run(&args, &interrupt, console),
         Command::Restore(args) => commands::restore::run(&args, &interrupt, console),
         Command::Check(args) => commands::check::run(&args, &interrupt, console),
-        Command::List(args) => commands::list::run(&args, console),
+        Command::List(args) => commands::list::run(&args, &interrupt, console),
         Command::Expire(args) => commands::expire::run(&args, &interrupt, console),
-        Command::Pin(args) => commands::pin::run(&args, true, console),
-        Command::Unpin(args) => commands::pin::run(&args, false, console),
+        Command::Pin(args) => commands::pin::run(&args, true, &interrupt, console),
+        Command::Unpin(args) => commands::pin::run(&args, false, &interrupt, console),
         Command::Upgrade(args) => commands::upgrade::run(&args, &interrupt, console),
+        Command::Copy(args) => commands::copy::run(&args, &interrupt, console),
+        Command::Init(args) => commands::keys::init(&args, &interrupt, console),
+        Command::Keys(command) => commands::keys::run(&command, &interrupt, console),
         Command::Wal(command) => commands::wal::run(&command, &interrupt, console),
         Command::Basebackup(args) => commands::basebackup::run(&args, &interrupt, console),
         Command::Combine(args) => commands::combine::run(&args, &interrupt, console),

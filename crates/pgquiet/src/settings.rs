@@ -51,8 +51,16 @@ pub fn parse(words: &[OsString]) -> Result<Command, clap::Error> {
 /// `pace` changes only what its flags name, since a setting would undo earlier changes. Most flags of
 /// `basebackup` and `wal stream` have their own meanings: `pgdata` and `directory` are their output.
 fn is_settable(command: &str, flag: &Arg) -> bool {
-    const OF_STREAM: [&str; 6] =
-        ["repo", "slot", "synchronous", "ring", "ring_size", "store_interval"];
+    const OF_STREAM: [&str; 8] = [
+        "repo",
+        "identity",
+        "host_key",
+        "slot",
+        "synchronous",
+        "ring",
+        "ring_size",
+        "store_interval",
+    ];
     let (id, has_heading) = (flag.get_id().as_str(), flag.get_help_heading().is_some());
     match command {
         // It is a switch, and must not be taken for a place to keep the password.
@@ -62,6 +70,7 @@ fn is_settable(command: &str, flag: &Arg) -> bool {
         "pace" => false,
         // A check of everything must not shrink unnoticed.
         "check" => !["database", "relation", "fork"].contains(&id),
+        "copy" => id != "backup",
         "basebackup" => has_heading || id == "source",
         "stream" => has_heading || OF_STREAM.contains(&id),
         _ => true,
@@ -95,6 +104,21 @@ fn accept_variable(flag: Arg) -> Arg {
     if variable(&name).is_some() { flag.env(name).hide_env(true) } else { flag }
 }
 
+/// This user's, and then the machine's.
+pub fn configuration_folders() -> impl Iterator<Item = PathBuf> {
+    let personal = variable("XDG_CONFIG_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".config")));
+    personal.into_iter().chain(["/etc".into()]).map(|folder| folder.join("pgquiet"))
+}
+
+pub fn state_folder() -> PathBuf {
+    let chosen = variable("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    chosen
+        .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".local/state"))
+        .join("pgquiet")
+}
+
 /// The file supplies the parser's defaults, so its name has to be found before parsing.
 fn file_to_read() -> Option<PathBuf> {
     let mut words = std::env::args_os().skip(1);
@@ -111,13 +135,7 @@ fn file_to_read() -> Option<PathBuf> {
             fs::metadata(path)
                 .is_ok_and(|file| [0, rustix::process::geteuid().as_raw()].contains(&file.uid()))
         };
-        let personal = variable("XDG_CONFIG_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(std::env::home_dir()?.join(".config")));
-        let standard = personal
-            .into_iter()
-            .chain(["/etc".into()])
-            .map(|folder| folder.join("pgquiet").join(FILE_NAME));
+        let standard = configuration_folders().map(|folder| folder.join(FILE_NAME));
         Some(PathBuf::from(FILE_NAME))
             .filter(is_trusted)
             .into_iter()

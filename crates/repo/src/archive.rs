@@ -2,17 +2,21 @@
 //! and how much of it has expired.
 
 mod file;
+mod piecemeal;
 
 use std::sync::Arc;
 
 pub use file::{WalFile, WalFrame};
 use jiff::Timestamp;
+use pgformat::wal::parse_history_name;
 use pgformat::{Lsn, Timeline};
+pub use piecemeal::Piecemeal;
 use quietio::WriteWindow;
 use serde::{Deserialize, Serialize};
 use store::Listed;
 
 use crate::record::{self, Empty};
+use crate::seal::Sealer;
 use crate::{Digest, Error, RawPath, Repository, Result, split_damage};
 
 const SEGMENT_NAME_BYTES: usize = 24;
@@ -101,7 +105,9 @@ impl Archive<'_> {
     pub fn open(&self, name: &str) -> Result<Option<WalFile>> {
         let location = self.object_of(name);
         match self.repository.store.open(&location) {
-            Ok(object) => WalFile::open(object, location, name).map(Some),
+            Ok(object) => {
+                WalFile::open(object, location, name, self.repository.store.keys()?).map(Some)
+            }
             Err(error) if error.is_absent() => Ok(None),
             Err(error) => Err(Error::reading(location, error)),
         }
@@ -116,7 +122,14 @@ impl Archive<'_> {
         window: &Arc<WriteWindow>,
     ) -> Result<bool> {
         let upload = self.repository.store.create(&self.object_of(name), Arc::clone(window))?;
-        file::write(upload, name, frames, origin)
+        // Expiry needs the history files, on a host that cannot read the rest.
+        let is_data = parse_history_name(name).is_none();
+        let sealer = self
+            .repository
+            .store
+            .keys()?
+            .map(|keys| Sealer::new(keys, self.object_of(name), is_data));
+        file::write(upload, name, frames, origin, sealer)
     }
 
     /// For a file that another writer stored, and that may have died before it synced the name.
@@ -158,8 +171,8 @@ impl Archive<'_> {
     }
 
     /// Only the first note of a timeline counts.
-    pub fn note_arrival(&self, timeline: Timeline) -> Result<()> {
-        let arrival = Arrival { at: Timestamp::now() };
+    pub fn note_arrival(&self, timeline: Timeline, at: Timestamp) -> Result<()> {
+        let arrival = Arrival { at };
         record::put(self.repository.store(), &self.arrival_object(timeline), &arrival).map(drop)
     }
 

@@ -53,10 +53,17 @@ impl Listed {
 
 impl Repository {
     pub fn catalog(&self) -> Result<Catalog> {
-        let damage = self.check_header()?.into_iter().collect();
-        let mut backups = (self.backup_ids()?.into_iter())
-            .filter_map(|id| self.listed(id).transpose())
+        let mut damage = Vec::from_iter(self.check_header()?);
+        damage.extend(self.store().keys()?.iter().flat_map(|keys| keys.damage.clone()));
+        let prefixes = [ROOTS, SPARE_ROOTS, PINS.0];
+        let mut lists = self
+            .store()
+            .each(&prefixes, |prefix| self.ids_under(prefix))
+            .into_iter()
             .collect::<Result<Vec<_>>>()?;
+        let (ids, pinned) = (Vec::from_iter(&lists[0] | &lists[1]), lists.remove(2));
+        let listed = self.store().each(&ids, |&id| self.listed(id)).into_iter();
+        let mut backups = listed.filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
         backups.sort_by_key(|listed| listed.root.as_ref().map(|root| root.stopped_at));
         // A backup with no readable root has only its id's time, which is too coarse to compare
         // with the server's clock. It goes after every backup that did not begin later.
@@ -66,7 +73,7 @@ impl Repository {
                 backups.iter().rposition(|other| other.id.began_at() <= listed.id.began_at());
             backups.insert(before.map_or(0, |position| position + 1), listed);
         }
-        Ok(Catalog { backups, damage, pinned: PINS.all(self)? })
+        Ok(Catalog { backups, damage, pinned })
     }
 
     pub(crate) fn ids_under(&self, prefix: &str) -> Result<BTreeSet<BackupId>> {
@@ -89,6 +96,10 @@ impl Repository {
         let is_changing = || -> Result<bool> {
             Ok(record::exists(self.store(), &unfinished_name(id))? || CONDEMNED.is_on(self, id)?)
         };
+        let copies = self.store().each(&[SPARE_ROOTS, ROOTS], |prefix| self.root_under(prefix, id));
+        if let [Ok(Some(Ok(_))), Ok(Some(Ok(root)))] = &copies[..] {
+            return Ok(Some(Listed { id, root: Some(root.clone()), damage: Vec::new() }));
+        }
         let was_changing = is_changing()?;
         let [spare, first] = [SPARE_ROOTS, ROOTS].map(|prefix| self.root_under(prefix, id));
         let missing = |prefix: &str| Damage {

@@ -58,7 +58,7 @@ pub enum Error {
     )]
     BeingExpired(BackupId),
     #[error(
-        "another expiry is running, since {0}\nhint: wait for it to end; if it was killed on another host, its lease runs out a day later"
+        "another expiry is running, or a copy into this repository, since {0}\nhint: wait for it to end; if it was killed on another host, its lease runs out a day later"
     )]
     OtherExpiry(jiff::Timestamp),
     #[error("the repository holds no backup\nhint: take one with `pgquiet backup`")]
@@ -69,6 +69,12 @@ pub enum Error {
         "{0} is not as this backup wrote it, so the backup was not stored\nhint: find what else changes the repository, then run the backup again"
     )]
     Interfered(String),
+    #[error(
+        "the repository is encrypted, and its host key cannot read the data\nhint: give a recipient's private key with --identity"
+    )]
+    Locked,
+    #[error("{problem}\nhint: {hint}")]
+    Refused { problem: String, hint: String },
     #[error(transparent)]
     Interrupted(#[from] quietio::Interrupted),
 }
@@ -78,6 +84,10 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     pub fn damaged(object: impl ToString, problem: impl Into<String>) -> Self {
         Error::Damaged(Damage { object: object.to_string(), problem: problem.into() })
+    }
+
+    pub(crate) fn refused(problem: impl Into<String>, hint: &str) -> Self {
+        Error::Refused { problem: problem.into(), hint: hint.into() }
     }
 
     /// For an object that must be there, being absent or unreadable is damage. Being forbidden is not.

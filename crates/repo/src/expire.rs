@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use quietio::{Crew, Observer};
+pub(crate) use repack::read_back;
 pub use retention::{Reason, Rules};
 use serde::Serialize;
 
@@ -102,7 +103,7 @@ pub fn expire(
 
 /// Two expiries could each count on a backup that the other removes. A full disk has no room for a
 /// lease, and needs expiry most.
-fn take_sole_lease(repository: &Repository) -> Result<Option<Lease>> {
+pub(crate) fn take_sole_lease(repository: &Repository) -> Result<Option<Lease>> {
     let lease = unless_disk_is_full(Lease::take(repository, Purpose::Expire, &[]))?;
     let is_other = |(id, holder): &(BackupId, Holder)| {
         holder.is_expiry && holder.is_alive && lease.as_ref().is_none_or(|ours| ours.id() != *id)

@@ -102,7 +102,8 @@ impl Repository {
         let Some((frame, slots)) = extent.stored() else { return Ok(None) };
         let pack = self.pack(frame.pack)?;
         let (info, positions) = pack.locate(frame, slots)?;
-        let file = pack.object.file().filter(|_| info.encoding == Encoding::Raw);
+        let file =
+            pack.object.file().filter(|_| info.encoding == Encoding::Raw && pack.sealed.is_none());
         Ok(file.map(|file| visit(file, info.offset + (positions.start * SLOT_BYTES) as u64)))
     }
 

@@ -10,6 +10,7 @@ use zstd::zstd_safe::{InBuffer, OutBuffer, ResetDirective};
 
 use crate::RawPath;
 use crate::pack::FrameInfo;
+use crate::seal::CarriedSeal;
 
 /// The unit of digests and of reuse. A file's last slot is padded with zeros.
 pub const SLOT_BYTES: usize = 8192;
@@ -127,18 +128,32 @@ pub struct EncodedFrame {
     pub(crate) encoding: Encoding,
     pub(crate) digests: Vec<Digest>,
     pub(crate) origins: Vec<Origin>,
+    /// If the bytes are sealed already.
+    pub(crate) seal: Option<CarriedSeal>,
 }
 
 impl EncodedFrame {
     /// A frame that is carried over as it was stored.
-    pub(crate) fn copied(mut buffer: Buffer, stored: &[u8], info: &FrameInfo) -> Self {
+    pub(crate) fn copied(
+        mut buffer: Buffer,
+        stored: &[u8],
+        info: &FrameInfo,
+        seal: Option<CarriedSeal>,
+    ) -> Self {
         buffer[..stored.len()].copy_from_slice(stored);
         let (digests, origins) = (info.digests.clone(), info.origins.clone());
-        EncodedFrame { buffer, stored: 0..stored.len(), encoding: info.encoding, digests, origins }
+        EncodedFrame {
+            buffer,
+            stored: 0..stored.len(),
+            encoding: info.encoding,
+            digests,
+            origins,
+            seal,
+        }
     }
 
-    pub(crate) fn stored(&self) -> &[u8] {
-        &self.buffer[self.stored.clone()]
+    pub(crate) fn stored(&mut self) -> &mut [u8] {
+        &mut self.buffer[self.stored.clone()]
     }
 }
 
@@ -178,7 +193,7 @@ impl Encoder {
             .map_or((0..length, Encoding::Raw), |(size, encoding)| {
                 (FRAME_BYTES..FRAME_BYTES + size, encoding)
             });
-        EncodedFrame { buffer, stored, encoding, digests, origins }
+        EncodedFrame { buffer, stored, encoding, digests, origins, seal: None }
     }
 
     /// Returns the length of the result, or nothing if that does not fit.

@@ -15,9 +15,9 @@ use quietio::Observer;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
-use store::Store;
 
 use crate::error::split_damage;
+use crate::objects::Objects;
 use crate::{BackupId, Error, Repository, Result, record};
 
 const LEASES: &str = "leases";
@@ -71,7 +71,7 @@ fn record_name(id: BackupId, number: u32) -> String {
 }
 
 struct Series {
-    store: Arc<dyn Store>,
+    store: Arc<Objects>,
     id: BackupId,
     purpose: Purpose,
     /// How many records there may be, and all that they hold.
@@ -89,7 +89,7 @@ impl Series {
         *count += 1;
         let (purpose, backups, process) = (self.purpose, backups.clone(), Process::current());
         let record = Record { at: Timestamp::now(), purpose, backups, process };
-        record::put(&*self.store, &self.name(*count - 1), &record).map(drop)
+        record::put(&self.store, &self.name(*count - 1), &record).map(drop)
     }
 }
 
@@ -125,7 +125,7 @@ impl Lease {
 
     /// False once an expiry has broken it, or another copy of this process has given it up.
     pub(crate) fn is_in_force(&self) -> Result<bool> {
-        record::exists(&*self.series.store, &self.series.name(0))
+        record::exists(&self.series.store, &self.series.name(0))
     }
 
     /// A backup is safe from here on only if its root is still there afterwards.

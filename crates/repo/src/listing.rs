@@ -217,12 +217,19 @@ impl Repository {
         listing.read(&mut FrameReader::new(self, &BufferPool::new(1)))
     }
 
+    pub(crate) fn prefetch_chunks(&self, chunks: &[Blob]) -> Vec<store::Prefetched> {
+        self.prefetch(chunks.iter().flat_map(|chunk| &chunk.frames).copied())
+    }
+
     pub fn entries<'a>(
         &'a self,
         listing: &Blob,
     ) -> Result<impl Iterator<Item = Result<Entry>> + Send + use<'a>> {
         let mut reader = FrameReader::new(self, &BufferPool::new(1));
-        Ok(self.chunks(listing)?.into_iter().flat_map(move |chunk| {
+        let chunks = self.chunks(listing)?;
+        let fetched = self.prefetch_chunks(&chunks);
+        Ok(chunks.into_iter().flat_map(move |chunk| {
+            let _kept = &fetched;
             match chunk.entries(&mut reader) {
                 Ok(entries) => entries.into_iter().map(Ok).collect(),
                 Err(error) => vec![Err(error)],

@@ -7,7 +7,7 @@ use crate::id::PackObject;
 use crate::record::{self, Empty};
 use crate::{BackupId, Damage, Error, PackId, Repository, Result};
 
-pub(crate) struct BackupMark(&'static str);
+pub(crate) struct BackupMark(pub &'static str);
 
 pub(crate) const PINS: BackupMark = BackupMark("pins");
 pub(crate) const CONDEMNED: BackupMark = BackupMark("condemned");

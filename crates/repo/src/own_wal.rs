@@ -21,12 +21,15 @@ impl Repository {
             .filter_map(|entry| Some((entry.path.0.last_chunk::<16>()?, entry)))
             .collect();
         let mut frames = FrameReader::new(self, &BufferPool::new(1));
-        let extents = segments.into_values().flat_map(Entry::extents);
-        for (frame, slots) in extents.filter_map(|extent| extent.stored()) {
-            let bytes = frames.slots(frame, slots)?;
-            let wanted = &bytes[..length.min(bytes.len() as u64) as usize];
-            length -= wanted.len() as u64;
-            take(wanted)?;
+        for segment in segments.into_values() {
+            let stored = segment.extents().iter().filter_map(|extent| extent.stored());
+            let _fetched = self.prefetch(stored.clone().map(|(frame, _)| frame));
+            for (frame, slots) in stored {
+                let bytes = frames.slots(frame, slots)?;
+                let wanted = &bytes[..length.min(bytes.len() as u64) as usize];
+                length -= wanted.len() as u64;
+                take(wanted)?;
+            }
         }
         Ok(())
     }

@@ -5,18 +5,22 @@ use std::sync::Arc;
 
 use quietio::WriteWindow;
 use serde::{Deserialize, Serialize};
-use store::{Object, Store, Upload};
+use store::{Object, Upload};
 
 use crate::frame::Encoding;
 use crate::id::PackObject;
+use crate::keys::Keys;
+use crate::objects::Objects;
+use crate::seal::{Sealed, Sealer};
+use crate::trailer::Tail;
 use crate::{
     Digest, EncodedFrame, Error, FRAME_SLOTS, FrameId, Origin, PackId, RawPath, Result, SLOT_BYTES,
     SlotSet, trailer,
 };
 
-const MAGIC: &[u8; 8] = b"pgqpack1";
+const MAGIC: &[u8; 7] = b"pgqpack";
 
-/// Kinds are kept apart because they are read, kept and (once sealed) keyed differently.
+/// Kinds are kept apart because they are read, kept and keyed differently.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PackKind {
     Files,
@@ -105,14 +109,21 @@ impl FrameInfo {
 }
 
 impl PackIndex {
-    pub fn read(object: &dyn Object, id: PackId) -> Result<Self> {
-        let (index, frames_end): (PackIndex, _) = trailer::read(object, &id, MAGIC)?;
+    pub fn read(
+        object: &dyn Object,
+        id: PackId,
+        keys: Option<Arc<Keys>>,
+    ) -> Result<(Self, Option<Sealed>)> {
+        let Tail::<PackIndex> { index, sealed, frames_end } =
+            trailer::read(object, &id.to_string(), MAGIC, keys)?;
         if index.id != id {
             Err(Error::damaged(id, format!("holds the contents of {}", index.id)))
-        } else if !index.is_sound(frames_end) {
+        } else if !index.is_sound(frames_end)
+            || sealed.as_ref().is_some_and(|it| !it.covers(index.frames.len()))
+        {
             Err(Error::damaged(id, "has a malformed index"))
         } else {
-            Ok(index)
+            Ok((index, sealed))
         }
     }
 
@@ -125,11 +136,13 @@ impl PackIndex {
             && self.frames.last().is_some_and(|last| last.end() == frames_end)
     }
 
-    pub fn frame(&self, id: FrameId) -> Result<&FrameInfo> {
+    pub fn position(&self, id: FrameId) -> Result<usize> {
         let position = self.frames.binary_search_by_key(&id, |frame| frame.id);
-        position
-            .map(|position| &self.frames[position])
-            .map_err(|_| Error::damaged(self.id, format!("lacks frame {}", id.ordinal)))
+        position.map_err(|_| Error::damaged(self.id, format!("lacks frame {}", id.ordinal)))
+    }
+
+    pub fn frame(&self, id: FrameId) -> Result<&FrameInfo> {
+        Ok(&self.frames[self.position(id)?])
     }
 }
 
@@ -137,28 +150,39 @@ impl PackIndex {
 pub(crate) struct PackUpload {
     upload: Box<dyn Upload>,
     index: PackIndex,
+    sealer: Option<Sealer>,
     pub length: u64,
     pub index_memory_bytes: usize,
 }
 
 impl PackUpload {
     pub fn start(
-        store: &dyn Store,
+        store: &Objects,
         object: PackObject,
         kind: PackKind,
         window: Arc<WriteWindow>,
     ) -> Result<Self> {
         let upload = store.create(&object.to_string(), window)?;
-        let alignment = store.clone_alignment().max(SLOT_BYTES as u32);
+        let sealer = store
+            .keys()?
+            .map(|keys| Sealer::new(keys, object.id.to_string(), kind != PackKind::Listings));
+        let alignment =
+            if sealer.is_some() { 1 } else { store.clone_alignment().max(SLOT_BYTES as u32) };
         let index = PackIndex { id: object.id, kind, alignment, frames: Vec::new() };
-        Ok(PackUpload { upload, index, length: 0, index_memory_bytes: 0 })
+        Ok(PackUpload { upload, index, sealer, length: 0, index_memory_bytes: 0 })
     }
 
     pub fn next_frame(&self) -> FrameId {
         FrameId { pack: self.index.id, ordinal: self.index.frames.len() as u32 }
     }
 
-    pub fn append(&mut self, id: FrameId, frame: EncodedFrame, dropped: SlotSet) -> Result<()> {
+    pub fn append(&mut self, id: FrameId, mut frame: EncodedFrame, dropped: SlotSet) -> Result<()> {
+        assert!(
+            self.index.frames.last().is_none_or(|last| last.id < id),
+            "a frame's number is its nonce"
+        );
+        let carried = frame.seal.take();
+        self.sealer.iter_mut().for_each(|it| it.add(id.ordinal, frame.stored(), carried.as_ref()));
         let alignment =
             if frame.encoding == Encoding::Raw { self.index.alignment.into() } else { 1 };
         let offset = self.length.next_multiple_of(alignment);
@@ -176,7 +200,7 @@ impl PackUpload {
 
     /// Makes the pack durable and returns its size, or nothing if its name is taken.
     pub fn finish(mut self) -> Result<Option<u64>> {
-        let tail = trailer::seal(&self.index, MAGIC);
+        let tail = trailer::write(&self.index, MAGIC, self.sealer.as_ref());
         self.upload.append(&tail)?;
         Ok(self.upload.finish()?.then_some(self.length + tail.len() as u64))
     }

@@ -8,10 +8,12 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use lru::LruCache;
-use store::{Object, Store};
+use store::{Object, Prefetched};
 
 use crate::id::PackObject;
+use crate::objects::Objects;
 use crate::pack::{FrameInfo, PackIndex};
+use crate::seal::Sealed;
 use crate::{BackupId, Error, FrameId, PackId, Result};
 
 const CACHED_INDEX_BYTES: usize = 48 << 20;
@@ -19,14 +21,16 @@ const CACHED_INDEX_BYTES: usize = 48 << 20;
 const CACHED_PACKS: usize = 256;
 
 pub(crate) struct Pack {
+    pub name: PackObject,
     pub object: Box<dyn Object>,
     pub index: PackIndex,
+    pub sealed: Option<Sealed>,
     memory_bytes: usize,
 }
 
 /// Every pack object, or one writer's, with its size.
 pub(crate) fn list_packs(
-    store: &dyn Store,
+    store: &Objects,
     writer: Option<BackupId>,
 ) -> Result<BTreeMap<PackObject, u64>> {
     let prefix = writer.map_or("packs".into(), |writer| format!("packs/{writer}"));
@@ -38,17 +42,28 @@ pub(crate) fn list_packs(
 
 impl Pack {
     /// Nothing if that object is absent.
-    pub fn open(store: &dyn Store, name: PackObject) -> Result<Option<Arc<Self>>> {
+    pub fn open(store: &Objects, name: PackObject) -> Result<Option<Arc<Self>>> {
         let object = match store.open(&name.to_string()) {
             Err(error) if error.is_absent() => return Ok(None),
             object => object.map_err(|error| Error::reading(name.id, error))?,
         };
-        let index = PackIndex::read(&*object, name.id)?;
-        let memory_bytes = index.frames.iter().map(FrameInfo::memory_bytes).sum();
-        Ok(Some(Arc::new(Pack { object, index, memory_bytes })))
+        let (index, sealed) = PackIndex::read(&*object, name.id, store.keys()?)?;
+        let memory_bytes =
+            index.frames.iter().map(FrameInfo::memory_bytes).sum::<usize>() + object.held_bytes();
+        Ok(Some(Arc::new(Pack { name, object, index, sealed, memory_bytes })))
     }
 
-    fn open_any_revision(store: &dyn Store, id: PackId) -> Result<Arc<Self>> {
+    pub fn can_open(&self, frame: FrameId) -> bool {
+        let sealed = self.sealed.as_ref().zip(self.index.position(frame).ok());
+        sealed.is_none_or(|(sealed, position)| sealed.can_open(position))
+    }
+
+    /// For reading all of it.
+    pub fn prefetch(&self) -> Prefetched {
+        self.object.prefetch(0..self.object.size())
+    }
+
+    fn open_any_revision(store: &Objects, id: PackId) -> Result<Arc<Self>> {
         let mut name = PackObject::first(id);
         // More than once, since a listing can miss both revisions while one replaces the other.
         for _ in 0..4 {
@@ -78,19 +93,26 @@ impl Default for PackCache {
 }
 
 impl PackCache {
-    pub fn get(&self, store: &dyn Store, id: PackId) -> Result<Arc<Pack>> {
-        let mut packs = self.0.lock().expect("no holder panics");
-        if let Some(pack) = packs.get(&id) {
+    pub fn get(&self, store: &Objects, id: PackId) -> Result<Arc<Pack>> {
+        if let Some(pack) = self.0.lock().expect("no holder panics").get(&id) {
             return Ok(Arc::clone(pack));
         }
+        // Not under the lock, since it may wait for a network.
+        let pack = Pack::open_any_revision(store, id)?;
+        let mut packs = self.0.lock().expect("no holder panics");
         while packs.len() >= CACHED_PACKS
             || packs.iter().map(|(_, pack)| pack.memory_bytes).sum::<usize>() > CACHED_INDEX_BYTES
         {
             packs.pop_lru();
         }
-        let pack = Pack::open_any_revision(store, id)?;
-        packs.put(id, Arc::clone(&pack));
-        Ok(pack)
+        Ok(Arc::clone(packs.get_or_insert(id, || pack)))
+    }
+
+    pub fn forget(&self, pack: &Pack) {
+        let mut packs = self.0.lock().expect("no holder panics");
+        if packs.peek(&pack.name.id).is_some_and(|cached| cached.name == pack.name) {
+            packs.pop(&pack.name.id);
+        }
     }
 
     /// An open file keeps its space after it is deleted.

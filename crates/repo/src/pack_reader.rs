@@ -9,9 +9,11 @@ use quietio::{Buffer, BufferPool};
 
 use crate::frame::Encoding;
 use crate::gatherer::GATHERED_SLOTS;
+use crate::keys::Keys;
 use crate::pack::FrameInfo;
 use crate::pack_cache::Pack;
-use crate::{Decoder, Error, FrameId, Repository, Result, SLOT_BYTES, slot_digests};
+use crate::seal::FORGED;
+use crate::{Decoder, EncodedFrame, Error, FrameId, Repository, Result, SLOT_BYTES, slot_digests};
 
 const CACHED_SMALL_FRAMES: NonZeroUsize = NonZeroUsize::new(128).expect("it is not zero");
 
@@ -51,9 +53,10 @@ fn in_bytes(slots: &Range<usize>) -> Range<usize> {
     slots.start * SLOT_BYTES..slots.end * SLOT_BYTES
 }
 
-fn checked<'a>(bytes: &'a [u8], info: &FrameInfo, positions: Range<usize>) -> Result<&'a [u8]> {
-    let matches = slot_digests(bytes) == info.digests[positions];
-    matches.then_some(bytes).ok_or_else(|| damaged_frame(info.id, "does not match its digests"))
+/// Slots, in one of a reader's two buffers.
+struct Place {
+    is_decoded: bool,
+    bytes: Range<usize>,
 }
 
 impl<'repository> FrameReader<'repository> {
@@ -63,24 +66,14 @@ impl<'repository> FrameReader<'repository> {
     }
 
     pub fn slots(&mut self, id: FrameId, slots: Range<usize>) -> Result<&[u8]> {
-        let pack = self.repository.pack(id.pack)?;
-        let (info, positions) = pack.locate(id, slots)?;
-        if info.digests.len() > GATHERED_SLOTS || positions.len() == info.digests.len() {
-            return self.stored_slots(&pack, info, positions);
-        }
-        let shared = {
-            let mut frames = self.repository.small_frames.0.lock().expect("no holder panics");
-            Arc::clone(frames.get_or_insert((id, info.digests.len()), Arc::default))
-        };
-        let mut content = shared.lock().expect("no holder panics");
-        if content.is_empty() {
-            content.extend_from_slice(self.content(&pack, info)?);
-        }
-        self.loaded = None;
-        let bytes = &mut self.decoded[..positions.len() * SLOT_BYTES];
-        bytes.copy_from_slice(&content[in_bytes(&positions)]);
-        drop(content);
-        checked(bytes, info, positions)
+        let place = self.in_any_revision(id, |reader, pack| {
+            let (info, positions) = pack.locate(id, slots.clone())?;
+            match info.digests.len() > GATHERED_SLOTS || positions.len() == info.digests.len() {
+                true => reader.place_of(pack, info, positions),
+                false => reader.place_in_shared(pack, info, positions),
+            }
+        })?;
+        Ok(self.bytes_at(&place))
     }
 
     /// `positions` counts among the slots that this revision of the pack stores.
@@ -90,28 +83,119 @@ impl<'repository> FrameReader<'repository> {
         info: &FrameInfo,
         positions: Range<usize>,
     ) -> Result<&[u8]> {
-        checked(&self.content(pack, info)?[in_bytes(&positions)], info, positions)
+        let place = self.place_of(pack, info, positions)?;
+        Ok(self.bytes_at(&place))
     }
 
     pub(crate) fn whole(&mut self, id: FrameId) -> Result<&[u8]> {
-        let pack = self.repository.pack(id.pack)?;
-        let info = pack.index.frame(id)?;
-        self.stored_slots(&pack, info, 0..info.digests.len())
+        let place = self.in_any_revision(id, |reader, pack| {
+            let info = pack.index.frame(id)?;
+            reader.place_of(pack, info, 0..info.digests.len())
+        })?;
+        Ok(self.bytes_at(&place))
     }
 
-    /// Checks every stored byte of a frame as well as what they decode to, and returns them. A
+    /// Checks every stored byte of a frame, and what they decode to if it can be opened here. A
     /// compressed frame has bits that decoding ignores, and a change in those is still a sign of a
     /// failing disk.
-    pub(crate) fn check(&mut self, pack: &Arc<Pack>, id: FrameId) -> Result<&[u8]> {
+    pub(crate) fn check(&mut self, pack: &Arc<Pack>, id: FrameId) -> Result<()> {
+        match pack.can_open(id) {
+            true => self.opened_bytes(pack, id).map(drop),
+            false => self.sealed_bytes(pack, id).map(drop),
+        }
+    }
+
+    /// A checked frame as it is, for a pack that has the keys `into`. It stays sealed if that will do.
+    pub(crate) fn carry(
+        &mut self,
+        pack: &Arc<Pack>,
+        id: FrameId,
+        into: Option<&Keys>,
+        buffer: Buffer,
+    ) -> Result<EncodedFrame> {
+        let position = pack.index.position(id)?;
+        let seal = pack.sealed.as_ref().zip(into).and_then(|(it, into)| it.carry(position, into));
+        let stored =
+            if seal.is_some() { self.sealed_bytes(pack, id) } else { self.opened_bytes(pack, id) };
+        Ok(EncodedFrame::copied(buffer, stored?, &pack.index.frames[position], seal))
+    }
+
+    fn opened_bytes(&mut self, pack: &Arc<Pack>, id: FrameId) -> Result<&[u8]> {
         let info = pack.index.frame(id)?;
-        self.stored_slots(pack, info, 0..info.digests.len())?;
+        self.place_of(pack, info, 0..info.digests.len())?;
         let stored = &self.stored[self.loaded.as_ref().expect("it was just loaded").stored.clone()];
         let matches = info.encoding.matches(stored);
         matches.then_some(stored).ok_or_else(|| damaged_frame(id, "does not match its digest"))
     }
 
+    fn sealed_bytes(&mut self, pack: &Pack, id: FrameId) -> Result<&[u8]> {
+        let position = pack.index.position(id)?;
+        let stored = self.read(pack, &pack.index.frames[position])?;
+        let stored = &self.stored[stored];
+        let is_intact = pack.sealed.as_ref().is_some_and(|it| it.is_intact(position, stored));
+        is_intact.then_some(stored).ok_or_else(|| damaged_frame(id, FORGED))
+    }
+
+    fn in_any_revision(
+        &mut self,
+        id: FrameId,
+        read: impl Fn(&mut Self, &Arc<Pack>) -> Result<Place>,
+    ) -> Result<Place> {
+        let mut pack = self.repository.pack(id.pack)?;
+        loop {
+            match read(self, &pack) {
+                Err(error) if error.is_damage() => {
+                    pack = self.repository.successor(&pack)?.ok_or(error)?
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn bytes_at(&self, place: &Place) -> &[u8] {
+        &(if place.is_decoded { &self.decoded } else { &self.stored })[place.bytes.clone()]
+    }
+
+    fn checked(&self, place: Place, info: &FrameInfo, positions: Range<usize>) -> Result<Place> {
+        let matches = slot_digests(self.bytes_at(&place)) == info.digests[positions];
+        matches.then_some(place).ok_or_else(|| damaged_frame(info.id, "does not match its digests"))
+    }
+
+    fn place_of(
+        &mut self,
+        pack: &Arc<Pack>,
+        info: &FrameInfo,
+        positions: Range<usize>,
+    ) -> Result<Place> {
+        let (content, wanted) = (self.content(pack, info)?, in_bytes(&positions));
+        let bytes = content.bytes.start + wanted.start..content.bytes.start + wanted.end;
+        self.checked(Place { bytes, ..content }, info, positions)
+    }
+
+    fn place_in_shared(
+        &mut self,
+        pack: &Arc<Pack>,
+        info: &FrameInfo,
+        positions: Range<usize>,
+    ) -> Result<Place> {
+        let shared = {
+            let mut frames = self.repository.small_frames.0.lock().expect("no holder panics");
+            Arc::clone(frames.get_or_insert((info.id, info.digests.len()), Arc::default))
+        };
+        let mut content = shared.lock().expect("no holder panics");
+        if content.is_empty() {
+            let place = self.content(pack, info)?;
+            content.extend_from_slice(self.bytes_at(&place));
+        }
+        self.loaded = None;
+        let bytes = 0..positions.len() * SLOT_BYTES;
+        self.decoded[bytes.clone()].copy_from_slice(&content[in_bytes(&positions)]);
+        drop(content);
+        self.checked(Place { is_decoded: true, bytes }, info, positions)
+    }
+
     /// Decoded, but not checked.
-    fn content(&mut self, pack: &Arc<Pack>, info: &FrameInfo) -> Result<&[u8]> {
+    fn content(&mut self, pack: &Arc<Pack>, info: &FrameInfo) -> Result<Place> {
         let is_loaded = |loaded: &Loaded| loaded.id == info.id && Arc::ptr_eq(&loaded.pack, pack);
         let loaded = match self.loaded.take().filter(is_loaded) {
             Some(loaded) => loaded,
@@ -119,18 +203,29 @@ impl<'repository> FrameReader<'repository> {
         };
         let stored = self.loaded.insert(loaded).stored.clone();
         Ok(match info.encoding {
-            Encoding::Raw => &self.stored[stored],
-            _ => &self.decoded[..info.digests.len() * SLOT_BYTES],
+            Encoding::Raw => Place { is_decoded: false, bytes: stored },
+            _ => Place { is_decoded: true, bytes: 0..info.digests.len() * SLOT_BYTES },
         })
     }
 
     /// Returns where in its buffer the stored bytes are.
+    fn read(&mut self, pack: &Pack, info: &FrameInfo) -> Result<Range<usize>> {
+        self.loaded = None;
+        (pack.object.read_into(&mut self.stored, info.offset, info.stored_bytes as usize))
+            .map_err(|error| Error::reading(info.id.pack, error))
+    }
+
     fn load(&mut self, pack: &Pack, info: &FrameInfo) -> Result<Range<usize>> {
-        let stored =
-            (pack.object.read_into(&mut self.stored, info.offset, info.stored_bytes as usize))
-                .map_err(|error| Error::reading(info.id.pack, error))?;
-        let (input, output) =
-            (&self.stored[stored.clone()], &mut self.decoded[..info.digests.len() * SLOT_BYTES]);
+        let stored = self.read(pack, info)?;
+        let (input, output) = (
+            &mut self.stored[stored.clone()],
+            &mut self.decoded[..info.digests.len() * SLOT_BYTES],
+        );
+        if let Some(sealed) = &pack.sealed
+            && !sealed.open(pack.index.position(info.id)?, info.id.ordinal, input)?
+        {
+            return Err(damaged_frame(info.id, FORGED));
+        }
         (self.decoder.decode(info.encoding, input, output))
             .then_some(stored)
             .ok_or_else(|| damaged_frame(info.id, "cannot be decoded"))

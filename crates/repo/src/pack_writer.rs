@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use quietio::WriteWindow;
 
+use crate::finishing::Finishing;
 use crate::id::PackObject;
 use crate::pack::PackUpload;
-use crate::{Draft, EncodedFrame, Error, FrameId, PackKind, Result, SlotSet};
+use crate::{Draft, EncodedFrame, FrameId, PackKind, Result, SlotSet};
 
-pub const DEFAULT_PACK_BYTES: u64 = 128 << 20;
 /// Readers hold whole indexes, so a pack of very compressible pages ends here instead.
 const FULL_INDEX_BYTES: usize = 2 << 20;
 
@@ -18,11 +18,21 @@ pub struct PackWriter<'draft> {
     window: Arc<WriteWindow>,
     pub(crate) full_index_bytes: usize,
     open: Option<PackUpload>,
+    finishing: Finishing,
 }
 
 impl<'draft> PackWriter<'draft> {
     pub fn new(draft: &'draft Draft<'draft>, kind: PackKind, window: Arc<WriteWindow>) -> Self {
-        PackWriter { draft, kind, window, full_index_bytes: FULL_INDEX_BYTES, open: None }
+        let share = if kind == PackKind::Files { 1 } else { 3 };
+        let finishing = Finishing::new(draft.repository.bytes_in_flight() / share);
+        PackWriter {
+            draft,
+            kind,
+            window,
+            full_index_bytes: FULL_INDEX_BYTES,
+            open: None,
+            finishing,
+        }
     }
 
     /// The id that the next frame will get.
@@ -41,18 +51,20 @@ impl<'draft> PackWriter<'draft> {
             || pack.index_memory_bytes >= self.full_index_bytes;
         self.open = Some(pack);
         if is_full {
-            self.seal()?;
+            self.close()?;
         }
         Ok(id)
     }
 
     /// Makes every frame appended so far durable.
     pub fn seal(&mut self) -> Result<()> {
+        let closed = self.close();
+        closed.and(self.finishing.drain(|(id, size)| self.draft.note_sealed(id, size)))
+    }
+
+    fn close(&mut self) -> Result<()> {
         let Some(pack) = self.open.take() else { return Ok(()) };
-        let id = pack.next_frame().pack;
-        let size = pack.finish()?.ok_or_else(|| Error::Interfered(id.to_string()))?;
-        self.draft.note_sealed(id, size);
-        Ok(())
+        self.finishing.add(pack, |(id, size)| self.draft.note_sealed(id, size))
     }
 
     fn take_open(&mut self) -> Result<PackUpload> {

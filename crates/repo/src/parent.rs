@@ -62,11 +62,12 @@ impl<'draft> Parent<'draft> {
         let repository = self.draft.repository;
         let mut reader = crate::FrameReader::new(repository, &quietio::BufferPool::new(1));
         let mut sound = Vec::new();
-        'chunks: for chunk in
-            split_damage(repository.chunks(&self.root.listings.files))?.unwrap_or_default()
-        {
+        let chunks =
+            split_damage(repository.chunks(&self.root.listings.files))?.unwrap_or_default();
+        let _fetched = repository.prefetch_chunks(&chunks);
+        'chunks: for chunk in chunks {
             for &frame in &chunk.frames {
-                let mut check = || reader.check(&repository.pack(frame.pack)?, frame).map(drop);
+                let mut check = || reader.check(&repository.pack(frame.pack)?, frame);
                 if !self.draft.may_build_on(frame.pack)?
                     || self.draft.shun_damage(check())?.is_none()
                 {

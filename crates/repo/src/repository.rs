@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 use store::{FolderStore, Store};
 
 use crate::error::split_damage;
+use crate::objects::Objects;
 use crate::pack_cache::{Pack, PackCache};
 use crate::pack_reader::SmallFrames;
 use crate::record::{self, Empty};
-use crate::{Damage, Error, PackId, Result};
+use crate::{Damage, Error, Keyring, PackId, Result};
 
 const HEADER: &str = "repository";
 const GENERATIONS: &str = "generations";
@@ -57,30 +58,53 @@ impl fmt::Display for ClusterIdentity {
 }
 
 pub struct Repository {
-    pub(crate) store: Arc<dyn Store>,
-    folder: PathBuf,
+    pub(crate) store: Arc<Objects>,
+    folder: Option<PathBuf>,
     pub(crate) packs: PackCache,
     pub(crate) small_frames: SmallFrames,
 }
 
 impl Repository {
     /// Touches nothing yet.
-    pub fn in_folder(folder: PathBuf, reader: Reader) -> Self {
-        let store = FolderStore::new(folder.clone(), reader);
-        Repository { folder, ..Repository::in_store(Box::new(store)) }
+    pub fn in_folder(folder: PathBuf, reader: Reader, keyring: Keyring) -> Self {
+        let whole: PathBuf =
+            std::path::absolute(&folder).unwrap_or(folder.clone()).components().collect();
+        let store = Box::new(FolderStore::new(folder.clone(), reader));
+        Repository::new(Objects::new(store, format!("{whole:?}"), keyring), Some(folder))
     }
 
-    pub fn in_store(store: Box<dyn Store>) -> Self {
+    pub fn in_store(store: Box<dyn Store>, keyring: Keyring) -> Self {
+        let place = store.location();
+        Repository::new(Objects::new(store, place, keyring), None)
+    }
+
+    fn new(store: Objects, folder: Option<PathBuf>) -> Self {
         Repository {
-            store: store.into(),
-            folder: PathBuf::new(),
+            store: Arc::new(store),
+            folder,
             packs: PackCache::default(),
             small_frames: SmallFrames::default(),
         }
     }
 
-    pub(crate) fn store(&self) -> &dyn Store {
-        &*self.store
+    pub(crate) fn store(&self) -> &Objects {
+        &self.store
+    }
+
+    /// A remote store takes each pack in one request, from memory.
+    pub fn usual_pack_bytes(&self) -> u64 {
+        if self.store.is_remote() { 16 << 20 } else { 128 << 20 }
+    }
+
+    /// How much a writer may have on its way there while it goes on.
+    pub(crate) fn bytes_in_flight(&self) -> u64 {
+        if self.store.is_remote() { 96 << 20 } else { 0 }
+    }
+
+    /// The revision that has replaced `pack` since it was opened. Only a file stays readable then.
+    pub(crate) fn successor(&self, pack: &Pack) -> Result<Option<Arc<Pack>>> {
+        self.packs.forget(pack);
+        Ok(split_damage(self.pack(pack.name.id))?.ok().filter(|newer| newer.name > pack.name))
     }
 
     pub(crate) fn pack(&self, id: PackId) -> Result<Arc<Pack>> {
@@ -92,7 +116,7 @@ impl Repository {
         match split_damage(record::get::<Empty>(self.store(), HEADER))? {
             Ok(Some(_)) => Ok(None),
             Ok(None) if self.store.is_empty()? => Err(Error::Absent(self.store.location())),
-            Ok(None) if self.backup_ids()?.is_empty() => {
+            Ok(None) if !self.is_encrypted()? && self.backup_ids()?.is_empty() => {
                 Err(Error::NotARepository(self.store.location()))
             }
             Ok(None) => Ok(Some(Damage { object: HEADER.into(), problem: "is missing".into() })),
@@ -139,19 +163,18 @@ impl Repository {
         Ok(clusters)
     }
 
-    /// For messages. It holds no secret.
+    /// The same from any working directory. It holds no secret.
     pub fn location(&self) -> String {
-        self.store.location()
+        self.store.place.clone()
     }
 
-    /// What a path in the repository's records is relative to.
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    /// What a path in the repository's records is relative to. Nothing in object storage.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
     }
 
-    /// Returns the cluster's generation, after creating the repository if there is none.
-    /// A header or generation record that was lost is written again.
-    pub fn admit(&self, cluster: &ClusterIdentity) -> Result<u32> {
+    /// Creates the repository if there is none, or writes a lost header again.
+    pub(crate) fn ensure_header(&self) -> Result<()> {
         match self.check_header() {
             Ok(None) => {}
             Ok(Some(damage)) if record::exists(self.store(), HEADER)? => {
@@ -164,14 +187,35 @@ impl Repository {
             Err(Error::NotARepository(_)) if record::exists(self.store(), HEADER)? => {}
             Err(error) => return Err(error),
         }
-        if self.generations()?.is_empty() {
+        Ok(())
+    }
+
+    /// For a copy, whose generations must have the numbers that the roots name.
+    pub(crate) fn admit_as(&self, number: u32, cluster: &ClusterIdentity) -> Result<()> {
+        record::put(self.store(), &generation_name(number), cluster)?;
+        let stored = self.generation(number)?.map_err(Error::Unusable)?;
+        stored.is_same_cluster(cluster).then_some(()).ok_or_else(|| {
+            Error::refused(
+                format!("{} holds {stored}, and not {cluster}", self.location()),
+                "give each cluster a repository of its own",
+            )
+        })
+    }
+
+    /// Returns the cluster's generation, after creating the repository if there is none.
+    /// A header or generation record that was lost is written again.
+    pub fn admit(&self, cluster: &ClusterIdentity) -> Result<u32> {
+        self.ensure_header()?;
+        let mut generations = self.generations()?;
+        if generations.is_empty() {
             let newest = self.catalog()?.backups.into_iter().rev().find_map(|listed| listed.root);
             let (number, first) =
                 newest.map_or((1, cluster.clone()), |root| (root.generation, root.cluster));
             record::put(self.store(), &generation_name(number), &first)?;
+            generations = self.generations()?;
         }
         let mut newest = String::new();
-        for (number, stored) in self.generations()? {
+        for (number, stored) in generations {
             let stored = stored.map_err(Error::Unusable)?;
             if stored.is_same_cluster(cluster) {
                 return Ok(number);

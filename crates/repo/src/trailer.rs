@@ -1,44 +1,73 @@
 //! How a large object ends: its index, the index's length (32 bits, little-endian), its digest, and
-//! eight bytes that name the kind of object.
+//! eight bytes that name the kind of object. The last of those says whether it is sealed.
 
-use std::fmt::Display;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use store::Object;
 
+use crate::keys::Keys;
+use crate::seal::{FORGED, Sealed, Sealer};
 use crate::{Digest, Error, Result};
 
 const LARGEST_INDEX_BYTES: u64 = 64 << 20;
 const TRAILER_BYTES: u64 = 4 + 16 + 8;
 
-pub(crate) fn seal(index: &impl Serialize, magic: &[u8; 8]) -> Vec<u8> {
-    let mut tail = postcard::to_stdvec(index).expect("an index has nothing that cannot be encoded");
+pub(crate) struct Tail<T> {
+    pub index: T,
+    pub sealed: Option<Sealed>,
+    /// Where the index begins.
+    pub frames_end: u64,
+}
+
+fn magic_of(kind: &[u8; 7], is_sealed: bool) -> Vec<u8> {
+    [&kind[..], if is_sealed { b"s" } else { b"1" }].concat()
+}
+
+pub(crate) fn write(index: &impl Serialize, kind: &[u8; 7], sealer: Option<&Sealer>) -> Vec<u8> {
+    let encoded = match sealer {
+        Some(Sealer { keys, name, seals, .. }) => postcard::to_stdvec(&(index, seals))
+            .map(|bytes| keys.metadata.seal_metadata(name, bytes)),
+        None => postcard::to_stdvec(index),
+    };
+    let mut tail = encoded.expect("an index has nothing that cannot be encoded");
     let (length, digest) = (tail.len() as u32, Digest::of(&tail));
-    tail.extend([&length.to_le_bytes()[..], &digest.0, magic].concat());
+    tail.extend([&length.to_le_bytes()[..], &digest.0, &magic_of(kind, sealer.is_some())].concat());
     tail
 }
 
-/// Returns the index, and the offset at which it begins.
 pub(crate) fn read<T: DeserializeOwned>(
     object: &dyn Object,
-    name: &impl Display,
-    magic: &[u8; 8],
-) -> Result<(T, u64)> {
+    name: &str,
+    kind: &[u8; 7],
+    keys: Option<Arc<Keys>>,
+) -> Result<Tail<T>> {
     let read = |offset, length: u64| {
         object.read(offset, length as usize).map_err(|error| Error::reading(name, error))
     };
     let trailer_start = object.size().saturating_sub(TRAILER_BYTES);
     let trailer = read(trailer_start, TRAILER_BYTES)?;
-    let (length, digest) =
-        (trailer.strip_suffix(magic).and_then(|rest| rest.split_first_chunk::<4>()))
-            .ok_or_else(|| Error::damaged(name, "is cut short or has lost its trailer"))?;
+    let fields = trailer.strip_suffix(&magic_of(kind, keys.is_some())[..]);
+    let (length, digest) = (fields.and_then(|rest| rest.split_first_chunk::<4>()))
+        .ok_or_else(|| Error::damaged(name, "is cut short or has lost its trailer"))?;
     let length = u64::from(u32::from_le_bytes(*length)).min(trailer_start).min(LARGEST_INDEX_BYTES);
-    let bytes = read(trailer_start - length, length)?;
+    let (bytes, frames_end) = (read(trailer_start - length, length)?, trailer_start - length);
     if Digest::of(&bytes).0 != digest {
         return Err(Error::damaged(name, "has an index that does not match its digest"));
     }
-    let index =
-        postcard::from_bytes(&bytes).map_err(|_| Error::damaged(name, "has a malformed index"))?;
-    Ok((index, trailer_start - length))
+    let malformed = |_| Error::damaged(name, "has a malformed index");
+    let Some(keys) = keys else {
+        return Ok(Tail {
+            index: postcard::from_bytes(&bytes).map_err(malformed)?,
+            sealed: None,
+            frames_end,
+        });
+    };
+    let bytes = keys
+        .metadata
+        .open_metadata(name, &bytes)
+        .ok_or_else(|| Error::damaged(name, format!("has an index that {FORGED}")))?;
+    let (index, seals) = postcard::from_bytes(&bytes).map_err(malformed)?;
+    Ok(Tail { index, sealed: Some(Sealed::new(keys, name, seals)), frames_end })
 }

@@ -151,7 +151,7 @@ fn update_marks(
 }
 
 struct FrameCheck {
-    /// The revision that was opened, whatever an expiry does meanwhile.
+    /// The revision that was opened.
     pack: Arc<Pack>,
     frame: FrameId,
     slots: SlotSet,
@@ -195,8 +195,10 @@ fn read_packs(
         Ok(Err(damage)) => vec![Ok((Err(damage), 0))],
         Err(error) => vec![Err(error)],
     });
-    crew.run(
+    repository.run_reading(
+        crew,
         tasks,
+        |task| task.iter().map(|check| check.frame).collect(),
         |pool| FrameReader::new(repository, &pool),
         |reader, task: std::result::Result<FrameCheck, Damage>| {
             let check = match task {
@@ -204,12 +206,7 @@ fn read_packs(
                 Err(damage) => return Ok((None, Some(damage))),
             };
             observer.advance(check.stored_bytes.into());
-            Ok(match split_damage(reader.check(&check.pack, check.frame))? {
-                Ok(_) => {
-                    (Some((check.frame, check.slots)), split_damage(check_padding(&check))?.err())
-                }
-                Err(damage) => (None, Some(damage)),
-            })
+            check_frame(repository, reader, check)
         },
         |(whole, damage)| {
             if let Some((frame, slots)) = whole {
@@ -222,6 +219,30 @@ fn read_packs(
         },
     )?;
     Ok(stored)
+}
+
+/// The frame and its slots if it is whole, and any damage.
+type FrameVerdict = (Option<(FrameId, SlotSet)>, Option<Damage>);
+
+fn check_frame(
+    repository: &Repository,
+    reader: &mut FrameReader<'_>,
+    check: FrameCheck,
+) -> Result<FrameVerdict> {
+    let (whole, damage) = match split_damage(reader.check(&check.pack, check.frame))? {
+        Ok(()) => (Some((check.frame, check.slots)), split_damage(check_padding(&check))?.err()),
+        Err(damage) => (None, Some(damage)),
+    };
+    let Some(pack) =
+        damage.as_ref().map(|_| repository.successor(&check.pack)).transpose()?.flatten()
+    else {
+        return Ok((whole, damage));
+    };
+    // An expiry has rewritten the pack, and may have dropped this frame as unused.
+    let Ok(slots) = pack.index.frame(check.frame).map(|info| info.slots()) else {
+        return Ok((None, None));
+    };
+    check_frame(repository, reader, FrameCheck { pack, slots, padding: 0..0, ..check })
 }
 
 fn check_padding(check: &FrameCheck) -> Result<()> {

@@ -109,10 +109,12 @@ impl Writer<'_> {
         let outputs = entries
             .filter_map(|entry| self.prepare(entry, &mut held_back, &mut parents).transpose());
         let (mut file_crc, mut all_unchanged_bytes) = (0, 0);
-        crew.run(
+        self.site.repository.run_reading(
+            crew,
             Batches::new(
                 outputs.flat_map(repo::pieces_of_file(|output: &Arc<Output>| output.entry.size())),
             ),
+            |batch| self.site.frames_of(batch),
             |pool| Worker::new(&self.site, pool),
             Worker::place,
             |placed| {

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex};
 use pgformat::crc;
 use quietio::{Buffer, BufferPool, Cloner, Reader, SourceFile, WriteWindow};
 use repo::{
-    Entry, Extent, FRAME_BYTES, FileMap, FrameReader, Piece, Repository, SLOT_BYTES, SlotSet,
+    Entry, Extent, FRAME_BYTES, FileMap, FrameId, FrameReader, Piece, Repository, SLOT_BYTES,
+    SlotSet,
 };
 
 use crate::Result;
@@ -116,6 +117,13 @@ fn within(piece: Piece, slots: std::ops::Range<usize>) -> std::ops::Range<usize>
 }
 
 impl Site<'_> {
+    /// Those that a batch is sure to read. A delta restore may need none.
+    pub fn frames_of(&self, batch: &[(Arc<Output>, Piece)]) -> Vec<FrameId> {
+        let pieces = batch.iter().filter(|_| self.delta.is_none());
+        let extents = pieces.flat_map(|(output, piece)| output.map.extents_of(*piece));
+        extents.filter_map(|extent| Some(extent.stored()?.0)).collect()
+    }
+
     pub fn open(&self, output: &Output) -> Result<Arc<Opened>> {
         let mut slot = output.opened.lock().expect("no holder panics");
         if let Some(opened) = &*slot {

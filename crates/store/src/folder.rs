@@ -29,7 +29,7 @@ pub struct FolderStore {
 }
 
 fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error { action, location: format!("{path:?}"), cause }
+    move |cause| Error { action, location: format!("{path:?}"), cause, hint: None }
 }
 
 /// The entries of a folder. An absent folder has none.

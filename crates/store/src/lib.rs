@@ -3,6 +3,7 @@
 //! The operations are only those that every object store has: put-if-absent, ranged get, list and
 //! delete.
 
+mod cloud;
 mod folder;
 
 use std::io;
@@ -12,17 +13,19 @@ use std::sync::Arc;
 
 use quietio::{Buffer, WriteWindow};
 
+pub use cloud::{Address, CloudStore, Environment, RequestCounts, Requests, Service};
 pub use folder::FolderStore;
 
 /// The longest range for [`Object::read_into`].
 pub const LARGEST_BUFFERED_READ: usize = quietio::BUFFER_BYTES - 2 * quietio::DIRECT_ALIGNMENT;
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot {action} {location}: {cause}{}", self.hint())]
+#[error("cannot {action} {location}: {cause}\nhint: {}", self.hint.unwrap_or_else(|| self.hint_for_a_folder()))]
 pub struct Error {
     pub action: &'static str,
     pub location: String,
     pub cause: io::Error,
+    pub hint: Option<&'static str>,
 }
 
 impl Error {
@@ -38,18 +41,16 @@ impl Error {
         quietio::is_media_error(&self.cause)
     }
 
-    fn hint(&self) -> &'static str {
+    fn hint_for_a_folder(&self) -> &'static str {
         match self.cause.kind() {
             _ if self.is_out_of_space() => {
-                "\nhint: free some space on the repository's disk, or use a larger one"
+                "free some space on the repository's disk, or use a larger one"
             }
             io::ErrorKind::PermissionDenied => {
-                "\nhint: run pgquiet as the user who owns the repository, or name a folder that you may write"
+                "run pgquiet as the user who owns the repository, or name a folder that you may write"
             }
-            io::ErrorKind::ReadOnlyFilesystem => {
-                "\nhint: mount the repository's filesystem for writing"
-            }
-            _ => "\nhint: check the repository's path and the health of its disk",
+            io::ErrorKind::ReadOnlyFilesystem => "mount the repository's filesystem for writing",
+            _ => "check the repository's path and the health of its disk",
         }
     }
 }
@@ -67,6 +68,11 @@ pub trait Store: Send + Sync {
     /// Where this is, for messages. It holds no secret.
     fn location(&self) -> String;
 
+    /// Whether each call waits for a network, so that several should be made at once.
+    fn is_remote(&self) -> bool {
+        false
+    }
+
     /// Whether nothing at all is here, ours or anybody else's.
     fn is_empty(&self) -> Result<bool>;
 
@@ -77,6 +83,13 @@ pub trait Store: Send + Sync {
     fn create(&self, name: &str, window: Arc<WriteWindow>) -> Result<Box<dyn Upload>>;
 
     fn open(&self, name: &str) -> Result<Box<dyn Object>>;
+
+    fn has(&self, name: &str) -> Result<bool> {
+        match self.open(name) {
+            Err(error) if error.is_absent() => Ok(false),
+            object => object.map(|_| true),
+        }
+    }
 
     /// Every object under `prefix/`, sorted by name.
     fn list(&self, prefix: &str) -> Result<Vec<Listed>>;
@@ -111,6 +124,13 @@ pub trait Upload: Send {
     fn finish(self: Box<Self>) -> Result<bool>;
 }
 
+/// Keeps the bytes of [`Object::prefetch`] in memory until it is dropped.
+#[derive(Default)]
+#[must_use]
+pub struct Prefetched {
+    _spans: Vec<Arc<dyn Send + Sync>>,
+}
+
 /// Both reads return fewer bytes than asked only at the object's end.
 pub trait Object: Send + Sync {
     fn size(&self) -> u64;
@@ -119,6 +139,16 @@ pub trait Object: Send + Sync {
 
     /// Returns where in `buffer` the bytes are: the store may read more, to keep its I/O aligned.
     fn read_into(&self, buffer: &mut Buffer, offset: u64, length: usize) -> Result<Range<usize>>;
+
+    /// Starts to fetch a range that is about to be read, in as few requests as will do.
+    fn prefetch(&self, _range: Range<u64>) -> Prefetched {
+        Prefetched::default()
+    }
+
+    /// The memory that keeping it open takes.
+    fn held_bytes(&self) -> usize {
+        0
+    }
 
     /// The file that holds the object, if its blocks could be cloned.
     fn file(&self) -> Option<BorrowedFd<'_>> {

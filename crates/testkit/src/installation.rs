@@ -23,7 +23,7 @@ pub fn bin_dir(major: u32) -> PathBuf {
     bin
 }
 
-fn default_tools_dir() -> PathBuf {
+pub(crate) fn default_tools_dir() -> PathBuf {
     use std::os::unix::fs::MetadataExt;
 
     let uid = nix::unistd::geteuid().as_raw();

@@ -8,14 +8,19 @@ use std::{env, thread};
 /// Generous, because tests share a small machine; only a failing test waits this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
 
-/// A command that inherits no `PG*` variable (`PGQUIET_*` included), and whose default host does
+/// A command that inherits no `PG*` variable (`PGQUIET_*` included) and no cloud's, and whose default host does
 /// not exist, so that it cannot reach a server by accident.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let leads_elsewhere = |name: &OsStr| {
+        ["PG", "AWS_", "AZURE_", "GOOGLE_"]
+            .iter()
+            .any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()))
+    };
     let mut command = Command::new(program);
-    for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
+    for (name, _) in env::vars_os().filter(|(name, _)| leads_elsewhere(name)) {
         command.env_remove(name);
     }
-    command.env("PGHOST", "/nonexistent");
+    command.env("PGHOST", "/nonexistent").env("NO_PROXY", "127.0.0.1");
     command
 }
 

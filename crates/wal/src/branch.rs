@@ -118,6 +118,7 @@ impl Branch<'_> {
 
     /// Where the records end in the segment at `last`, and the time of the last commit after `floor`.
     /// Damage hides both, and is left for whoever needs those bytes to report.
+    /// With only a host key, it gives bounds: where the stored bytes end, and when they were stored.
     pub fn tail(
         &self,
         stock: &Stock<'_>,
@@ -130,6 +131,16 @@ impl Branch<'_> {
             for span in &self.history.spans {
                 let segment = Segment::holding(span.timeline, start, size);
                 if span.end <= start || !stock.segments.contains_key(&segment) {
+                    continue;
+                }
+                if !stock.repository.can_read_data()? {
+                    let pieces = match stock.pieces(segment) {
+                        Err(error) if error.is_damage() => Vec::new(),
+                        pieces => pieces?,
+                    };
+                    end =
+                        end.max(span.end.min(Lsn(start.0 + stock.reach(segment, &pieces) as u64)));
+                    time = time.max(pieces.iter().filter_map(|(_, file)| file.sealed_at()).max());
                     continue;
                 }
                 let bytes = match stock

@@ -63,6 +63,7 @@ impl<'a> Fetch<'a> {
         check_name(self.name)?;
         let home = Home::of(self.destination)?;
         let (generation, cluster) = home.generation(self.repository)?;
+        self.repository.require_identity()?;
         // Only a server, which names its destination so, comes back for the next segment.
         let is_server = home.cluster.is_some()
             && self

@@ -36,14 +36,16 @@ impl<'r> Publisher<'r> {
     /// Succeeds once these bytes are durable under `name`. Other bytes are never replaced, but a
     /// damaged copy is.
     pub fn publish(&self, name: &str, frames: &[WalFrame], origin: Option<Digest>) -> Result<()> {
-        parse_history_name(name).map_or(Ok(()), |timeline| self.archive.note_arrival(timeline))?;
+        parse_history_name(name).map_or(Ok(()), |timeline| {
+            self.archive.note_arrival(timeline, jiff::Timestamp::now())
+        })?;
         let mut was_damaged = false;
         loop {
             match split_damage(self.archive.open(name))? {
                 Ok(None) if self.archive.put(name, frames, origin, &self.window)? => return Ok(()),
                 Ok(None) => {}
                 Ok(Some(stored)) if !stored.was_made_of(frames) => return Err(conflict(name)),
-                Ok(Some(stored)) if split_damage(stored.read_all())?.is_ok() => {
+                Ok(Some(stored)) if split_damage(stored.check())?.is_ok() => {
                     return Ok(self.archive.make_durable(name)?);
                 }
                 // One failed read is too little to delete on.

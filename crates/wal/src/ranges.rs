@@ -20,7 +20,8 @@ pub struct Range {
     pub first_backup: BackupId,
     pub start_time: Timestamp,
     pub start_lsn: Lsn,
-    /// That of the last commit, or of the last backup if that is later.
+    /// That of the last commit, or of the last backup if that is later. Where the WAL cannot be
+    /// decrypted, the time when it was stored stands in for the commit's.
     pub end_time: Timestamp,
     pub end_lsn: Lsn,
 }
@@ -147,11 +148,11 @@ impl Survey {
 }
 
 fn is_complete(stock: &Stock<'_>, segment: Segment) -> Result<bool> {
-    if stock.segments.get(&segment) == Some(&true) || !stock.runs.0.contains_key(&segment) {
-        return Ok(stock.segments.get(&segment) == Some(&true));
+    if stock.segments.get(&segment) != Some(&false) {
+        return Ok(stock.segments.contains_key(&segment));
     }
-    match stock.read(segment) {
+    match stock.pieces(segment) {
         Err(error) if error.is_damage() => Ok(false),
-        content => Ok(content?.is_some_and(|content| content.length() == segment.size as usize)),
+        pieces => Ok(stock.reach(segment, &pieces?) == segment.size as usize),
     }
 }

@@ -3,7 +3,6 @@
 //! They are never synced. Each name includes the boot, so none is trusted after a power cut.
 
 use std::fs::{self, File};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -28,7 +27,7 @@ impl Spool {
     /// Nothing if the boot cannot be told from others.
     pub fn new(wal_folder: &Path, repository: &Repository, generation: u32) -> Option<Self> {
         let boot = fs::read("/proc/sys/kernel/random/boot_id").ok()?;
-        let source = [&boot, repository.folder().as_os_str().as_bytes(), &generation.to_le_bytes()];
+        let source = [boot, repository.location().into(), generation.to_le_bytes().into()];
         let suffix = hex::encode(&Digest::of(&source.concat()).0[..8]);
         Some(Spool { folder: wal_folder.join(FOLDER), suffix })
     }

@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use pgformat::control::ControlFile;
 use pgformat::wal::{History, Segment, SegmentHeader, WalReader, parse_history_name};
 use pgformat::{Lsn, Timeline};
-use repo::{Archive, ClusterIdentity, Decoder, ExpiryMark, FRAME_BYTES, Repository, WalFile};
+use repo::{
+    Archive, ClusterIdentity, Decoder, ExpiryMark, FRAME_BYTES, Piecemeal, Repository, WalFile,
+};
 
 use crate::rings::{LostRing, Runs};
 use crate::{Error, Result};
 
 /// What a server calls the end of the timeline that it leaves. It has the full size.
 const ABANDONED: &str = ".partial";
-/// What a receiver calls the start of a segment, followed by its length.
-pub(crate) const UNFINISHED: &str = ".part-";
 
 pub(crate) struct Stock<'r> {
     pub repository: &'r Repository,
@@ -92,7 +92,11 @@ impl<'r> Stock<'r> {
         for file in archive.list()? {
             match Segment::parse(&file.name, cluster.wal_segment_size) {
                 Some((segment, "")) => drop(segments.insert(segment, true)),
-                Some((segment, rest)) if is_part(rest) => _ = segments.entry(segment).or_default(),
+                Some((segment, rest))
+                    if rest == ABANDONED || Piecemeal::range(&file.name).is_some() =>
+                {
+                    _ = segments.entry(segment).or_default()
+                }
                 _ => histories.extend(parse_history_name(&file.name)),
             }
         }
@@ -155,18 +159,18 @@ impl<'r> Stock<'r> {
     /// As much of a segment as there is.
     pub fn read(&self, segment: Segment) -> Result<Option<Content>> {
         let name = segment.to_string();
-        let mut bytes = loop {
+        let (mut bytes, has_loose_rest) = loop {
             // Listed first, since a receiver stores the whole and then deletes the parts.
             let is_whole = self.segments.get(&segment) == Some(&true);
             let parts = if is_whole { Vec::new() } else { self.archive.names_from(&name)? };
             if let Some(file) = self.archive.open(&name)? {
                 return self.whole(segment, file).map(Some);
             }
-            if let Some(bytes) = self.longest_part(segment, &parts)? {
-                break bytes;
+            if let Some(found) = self.longest_part(segment, &parts)? {
+                break found;
             }
         };
-        let has_hole = self.runs.extend(segment, &mut bytes);
+        let has_hole = self.runs.extend(segment, &mut bytes) || has_loose_rest;
         Ok((has_hole || !bytes.is_empty()).then_some(Content::Gathered { bytes, has_hole }))
     }
 
@@ -177,23 +181,66 @@ impl<'r> Stock<'r> {
         Ok(Content::Stored(file))
     }
 
-    /// Nothing if one of them has been replaced meanwhile.
-    fn longest_part(&self, segment: Segment, names: &[String]) -> Result<Option<Vec<u8>>> {
-        let mut longest = Vec::new();
+    /// The longest start that the files give. Nothing if one of them has been replaced meanwhile.
+    fn longest_part(&self, segment: Segment, names: &[String]) -> Result<Option<(Vec<u8>, bool)>> {
+        let (mut longest, mut rests) = (Vec::new(), Vec::new());
         for name in names {
-            let Some((_, rest)) = Segment::parse(name, segment.size).filter(|it| is_part(it.1))
+            let is_abandoned =
+                Segment::parse(name, segment.size).is_some_and(|it| it.1 == ABANDONED);
+            let Some(offset) =
+                Piecemeal::range(name).map(|it| it.start).or(is_abandoned.then_some(0))
             else {
                 continue;
             };
             let Some(file) = self.archive.open(name)? else { return Ok(None) };
             let mut bytes = file.read_all()?;
             bytes.truncate(segment.size as usize);
-            if rest == ABANDONED {
+            if is_abandoned {
                 bytes.truncate(self.valid_length(segment, &bytes));
             }
-            longest = std::cmp::max_by_key(longest, bytes, Vec::len);
+            match offset {
+                0 => longest = std::cmp::max_by_key(longest, bytes, Vec::len),
+                _ => rests.push((offset, bytes)),
+            }
         }
-        Ok(Some(longest))
+        let has_hole = Runs([(segment, rests)].into()).extend(segment, &mut longest);
+        Ok(Some((longest, has_hole)))
+    }
+
+    /// The files that hold a segment as it was streamed, each with its offset, in order. Their indexes
+    /// can be read where their data cannot.
+    pub fn pieces(&self, segment: Segment) -> Result<Vec<(usize, WalFile)>> {
+        let (whole, mut pieces) = (segment.to_string(), Vec::new());
+        let is_whole = self.segments.get(&segment) == Some(&true);
+        let names = if is_whole { vec![whole.clone()] } else { self.archive.names_from(&whole)? };
+        for name in names {
+            if let Some(offset) =
+                Piecemeal::range(&name).map(|it| it.start).or((name == whole).then_some(0))
+            {
+                pieces.extend(self.archive.open(&name)?.map(|file| (offset, file)));
+            }
+        }
+        Ok(pieces)
+    }
+
+    /// How far those pieces and the rings reach from the segment's start.
+    pub fn reach(&self, segment: Segment, pieces: &[(usize, WalFile)]) -> usize {
+        let stored = pieces.iter().map(|(offset, file)| (*offset, file.length()));
+        let in_rings = self
+            .runs
+            .0
+            .get(&segment)
+            .into_iter()
+            .flatten()
+            .map(|(offset, run)| (*offset, run.len()));
+        let mut all: Vec<_> = stored.chain(in_rings).collect();
+        all.sort_unstable();
+        all.into_iter().fold(
+            0,
+            |reach, (offset, length)| {
+                if offset <= reach { reach.max(offset + length) } else { reach }
+            },
+        )
     }
 
     pub fn valid_length(&self, segment: Segment, bytes: &[u8]) -> usize {
@@ -231,8 +278,4 @@ impl<'r> Stock<'r> {
 
 fn expired_before(marks: &[ExpiryMark], timeline: Timeline) -> Option<Lsn> {
     marks.iter().filter(|mark| timeline <= mark.highest_timeline).map(|mark| mark.before).max()
-}
-
-fn is_part(suffix: &str) -> bool {
-    suffix == ABANDONED || suffix.starts_with(UNFINISHED)
 }

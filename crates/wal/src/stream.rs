@@ -4,6 +4,7 @@
 //! a crash are one path. Both go on from the start of a segment, and compare what they hold.
 
 mod folder;
+mod overlap;
 mod repository;
 mod session;
 mod storer;
@@ -34,6 +35,8 @@ pub struct InRepository<'a> {
     pub compression: Compression,
     /// By default, in the repository's folder.
     pub ring: Option<PathBuf>,
+    /// Where it goes instead if there is no such folder, or if that must hold nothing in the clear.
+    pub private_folder: PathBuf,
     pub ring_bytes: u64,
     /// How long the unfinished segment may be only in the ring.
     pub store_interval: Duration,
@@ -166,10 +169,14 @@ fn check_agreement(segment: Segment, held: &[u8], received: &[u8]) -> Result<()>
     if held.iter().zip(received).all(|(&held, &received)| held == received || held == 0) {
         return Ok(());
     }
-    Err(Error::refused(
+    Err(disagreement(segment))
+}
+
+fn disagreement(segment: Segment) -> Error {
+    Error::refused(
         format!(
             "the server's {segment} differs from what was received of it before, which is kept"
         ),
         "this is another cluster, or a copy that went its own way on the same timeline; stream it to a place of its own",
-    ))
+    )
 }

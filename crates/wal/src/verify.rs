@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use pgformat::wal::{Segment, WalReader};
 use quietio::{Buffer, Crew, Observer};
-use repo::{Catalog, Damage, Decoder, FRAME_BYTES, Repository, WalFile, split_damage};
+use repo::{Catalog, Damage, Decoder, FRAME_BYTES, Piecemeal, Repository, WalFile, split_damage};
 use serde::Serialize;
 
 use crate::branch::Branches;
 use crate::ranges::stocks;
-use crate::stock::UNFINISHED;
 use crate::{Result, Stock, Survey};
 
 #[derive(Debug, Default, Serialize)]
@@ -89,16 +88,20 @@ fn read_files(
         |(pool, decoder), Piece { name, file, frame }| {
             let mut buffer = pool.take();
             let length = match file {
-                Ok(file) => {
-                    split_damage(file.read_frame(frame, decoder, &mut buffer).map(<[u8]>::len))?
-                }
+                Ok(file) => split_damage(
+                    file.check_frame(frame, decoder, &mut buffer).map(|it| it.map(<[u8]>::len)),
+                )?,
                 Err(damage) => Err(damage),
             };
             Ok((name, frame, buffer, length))
         },
         |(name, frame, buffer, length): (_, _, Buffer, _)| {
             let problem = match length {
-                Ok(length) => {
+                Ok(None) => {
+                    observer.advance(FRAME_BYTES as u64);
+                    None
+                }
+                Ok(Some(length)) => {
                     observer.advance(length as u64);
                     check_records(stock, &mut stream, &name, frame, &buffer[..length])
                 }
@@ -124,7 +127,7 @@ fn check_records(
 ) -> Option<String> {
     let (segment, rest) = Segment::parse(name, stock.cluster.wal_segment_size)?;
     // A server's own .partial ends in leftovers.
-    (rest.is_empty() || rest.starts_with(UNFINISHED)).then_some(())?;
+    (rest.is_empty() || Piecemeal::range(name).is_some_and(|it| it.start == 0)).then_some(())?;
     let offset = frame * FRAME_BYTES;
     let mut reader = match stream.take() {
         Some((expected, at, reader)) if (expected, at) == (segment, offset) => reader,

@@ -48,6 +48,10 @@ impl<'a> Past<'a> {
         })
     }
 
+    pub(crate) fn can_be_read(&self) -> bool {
+        self.repository.require_identity().is_ok()
+    }
+
     /// Newest first.
     pub(crate) fn backups(&self) -> impl Iterator<Item = &Root> {
         self.catalog.backups.iter().rev().filter_map(|listed| listed.root.as_ref()).filter(|root| {

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use pgformat::relation::Fork;
 
-use super::{CONNECTION, Connection, Pacing, repository_folder};
+use super::repository::location;
+use super::{CONNECTION, Connection, KeyFiles, Location, Pacing};
 
 #[derive(Args)]
 pub struct Check {
@@ -23,8 +23,10 @@ pub struct Check {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pub fork: Vec<Fork>,
     /// Also find zeroed pages and lost files, by comparing with the last backup there
-    #[arg(long, value_parser = OsStringValueParser::new().try_map(repository_folder))]
-    pub repo: Option<PathBuf>,
+    #[arg(long, value_parser = location())]
+    pub repo: Option<Location>,
+    #[command(flatten)]
+    pub keys: KeyFiles,
     /// How to read the files of a running server
     #[arg(long, value_enum, default_value = "auto")]
     pub source: Source,

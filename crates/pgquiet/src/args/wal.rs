@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ArgAction, Args, Subcommand, ValueEnum};
 use jiff::Timestamp;
 use pgformat::Lsn;
 use repo::{BackupId, Compression};
 
-use super::{CONNECTION, Common, Connection, Pacing, WATCHED, lsn, repository_folder};
+use super::repository::location;
+use super::{CONNECTION, Common, Connection, KeyFiles, Location, Pacing, Place, WATCHED, lsn};
 use crate::{moment, units};
 
 #[derive(Subcommand)]
@@ -32,13 +32,6 @@ pub enum Wal {
 }
 
 #[derive(Args)]
-pub struct Folder {
-    /// The repository's folder
-    #[arg(long, value_parser = OsStringValueParser::new().try_map(repository_folder))]
-    pub repo: PathBuf,
-}
-
-#[derive(Args)]
 pub struct Jobs {
     /// Worker threads [default: twice the CPUs, from 4 to 16]
     #[arg(long, short, value_parser = clap::value_parser!(u16).range(1..=quietio::MAX_JOBS as i64))]
@@ -48,7 +41,7 @@ pub struct Jobs {
 #[derive(Args)]
 pub struct Push {
     #[command(flatten)]
-    pub folder: Folder,
+    pub place: Place,
     /// The server's %p
     pub path: PathBuf,
     /// zstd[:LEVEL], lz4 or none
@@ -63,7 +56,7 @@ pub struct Push {
 #[derive(Args)]
 pub struct Fetch {
     #[command(flatten)]
-    pub folder: Folder,
+    pub place: Place,
     /// The server's %f
     pub name: String,
     /// The server's %p
@@ -87,9 +80,11 @@ pub struct Fetch {
 #[derive(Args)]
 #[command(version, args_override_self = true, infer_long_args = true)]
 pub struct Stream {
-    /// The repository's folder
-    #[arg(long, value_parser = OsStringValueParser::new().try_map(repository_folder))]
-    pub repo: Option<PathBuf>,
+    /// The repository: a folder, or an s3://, gs:// or az:// URL
+    #[arg(long, value_parser = location())]
+    pub repo: Option<Location>,
+    #[command(flatten)]
+    pub keys: KeyFiles,
     /// Write plain files into this folder instead
     #[arg(long, short = 'D', value_name = "DIR")]
     pub directory: Option<PathBuf>,
@@ -99,7 +94,7 @@ pub struct Stream {
     /// Make WAL durable and acknowledge it as it arrives, as a synchronous standby must
     #[arg(long)]
     pub synchronous: bool,
-    /// The file that commits wait for, best on the fastest durable medium [default: in the repository]
+    /// The file that commits wait for, best on the fastest durable medium [default: in a plain repository's folder, else in ~/.local/state/pgquiet]
     #[arg(long, value_name = "FILE")]
     pub ring: Option<PathBuf>,
     /// The size of a new ring
@@ -178,7 +173,7 @@ pub struct Forget {
 #[derive(Args)]
 pub struct Finish {
     #[command(flatten)]
-    pub folder: Folder,
+    pub place: Place,
     #[arg(long, hide = true)]
     pub lease: Option<BackupId>,
 }

@@ -15,9 +15,9 @@ use crate::units::{count, show_size};
 pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
     let began = Instant::now();
     let bulk = Bulk::new(&args.pacing, interrupt);
+    let repository = bulk.opener(console).open(&args.common.place)?;
     let options = backup::Options {
         source: bulk.wish(&args.connection, args.source, args.pgdata.clone())?,
-        repository_folder: Some(args.common.repo.clone()),
         label: args.label.clone(),
         checkpoint: match args.checkpoint {
             Checkpoint::Auto => backup::Checkpoint::Auto,
@@ -25,7 +25,7 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
             Checkpoint::Spread => backup::Checkpoint::Spread,
         },
         compression: args.compress,
-        pack_bytes: args.pack_size.unwrap_or(repo::DEFAULT_PACK_BYTES),
+        pack_bytes: args.pack_size.unwrap_or(repository.usual_pack_bytes()),
         finding: match args.changes {
             _ if args.audit => Finding::Audit,
             _ if args.full => Finding::Nothing,
@@ -33,7 +33,6 @@ pub fn run(args: &args::Backup, interrupt: &Interrupt, console: &Console) -> any
             Changes::Digests => Finding::Digests,
         },
     };
-    let repository = bulk.repository(&args.common);
     let (outcome, paced) = bulk.run(console, |governor| {
         backup::run(&options, &repository, &bulk.crew, governor, console)
     })?;

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use pacing::{Governor, LocalServers, Report, Settings};
 use quietio::{Crew, Interrupt, Limits, Observer, Pacer, Reader};
-use repo::Repository;
 use source::{Kind, Wish};
 
-use crate::args::{Common, Connection, Pace, Pacing, ReadPath, Source};
+use super::opening::Opener;
+use crate::args::{Connection, Pace, Pacing, ReadPath, Source};
+use crate::console::Console;
 
 pub struct Bulk {
     pub reader: Reader,
@@ -43,8 +44,8 @@ impl Bulk {
         Bulk { settings: Settings { cpu_share, ..self.settings }, ..self }
     }
 
-    pub fn repository(&self, common: &Common) -> Repository {
-        Repository::in_folder(common.repo.clone(), self.reader.clone())
+    pub fn opener<'a>(&'a self, console: &'a Console) -> Opener<'a> {
+        Opener::new(self.crew.pacer.interrupt(), console).reading_with(self.reader.clone())
     }
 
     pub fn wish(

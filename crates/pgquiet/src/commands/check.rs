@@ -1,17 +1,17 @@
-use std::path::PathBuf;
 use std::time::Instant;
 
 use check::{Comparison, Condition, Finding, Outcome, Selection, StatePlace};
 use quietio::Interrupt;
-use repo::Repository;
 use serde_json::{Value, json};
 
 use super::bulk::Bulk;
 use super::describe::{self, printable};
+use super::opening::keyring;
 use super::pace;
 use crate::Exit;
 use crate::args::check::{Check, Source};
 use crate::console::Console;
+use crate::settings::state_folder;
 use crate::units::count;
 
 /// The JSON has them all.
@@ -38,8 +38,11 @@ pub fn run(args: &Check, interrupt: &Interrupt, console: &Console) -> anyhow::Re
             .map_or_else(|| StatePlace::Folder(state_folder()), StatePlace::File),
         resume: args.resume,
     };
-    let repository =
-        args.repo.clone().map(|folder| Repository::in_folder(folder, bulk.reader.clone()));
+    let repository = args
+        .repo
+        .as_ref()
+        .map(|it| bulk.opener(console).open_at(it, keyring(&args.keys)))
+        .transpose()?;
     let (outcome, paced) = bulk.run(console, |governor| {
         check::run(&options, repository.as_ref(), &bulk.crew, governor, console)
     })?;
@@ -70,14 +73,6 @@ pub fn run(args: &Check, interrupt: &Interrupt, console: &Console) -> anyhow::Re
         (0, _) => Exit::Failed,
         _ => Exit::DamageFound,
     })
-}
-
-fn state_folder() -> PathBuf {
-    let chosen =
-        std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    chosen
-        .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".local/state"))
-        .join("pgquiet")
 }
 
 fn finding_json(Finding { flaw, database, relation, table, intact_in, advice }: &Finding) -> Value {

@@ -22,7 +22,7 @@ pub fn run(args: &args::Expire, interrupt: &Interrupt, console: &Console) -> any
     let window_start =
         args.keep_wal.map(|window| Timestamp::now().checked_sub(window).unwrap_or(Timestamp::MIN));
     let bulk = Bulk::new(&args.pacing, interrupt);
-    let repository = bulk.repository(&args.common);
+    let repository = bulk.opener(console).open(&args.common.place)?;
     let ((report, trimmed), paced) = bulk.run_beside(&args.watched, console, || {
         let (named, dry_run) = (args.remove.clone(), args.dry_run);
         let under_wal =

@@ -1,15 +1,16 @@
-use quietio::{Observer, Reader};
-use repo::{Listed, Repository};
+use quietio::{Interrupt, Observer};
+use repo::Listed;
 use serde_json::json;
 
 use super::describe;
+use super::opening::Opener;
 use crate::Exit;
 use crate::args::Common;
 use crate::console::Console;
 use crate::units::{count, show_size};
 
-pub fn run(args: &Common, console: &Console) -> anyhow::Result<Exit> {
-    let repository = Repository::in_folder(args.repo.clone(), Reader::default());
+pub fn run(args: &Common, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
+    let repository = Opener::new(interrupt, console).open(&args.place)?;
     let catalog = repository.catalog()?;
     let wal = wal::survey(&repository, &catalog)?;
     let damage: Vec<_> = catalog
@@ -51,6 +52,9 @@ pub fn run(args: &Common, console: &Console) -> anyhow::Result<Exit> {
             "\nRecoverable to any point:\n{}",
             describe::ranges(&wal).join("\n")
         ))?;
+    }
+    if !wal.ranges.is_empty() && !repository.can_read_data()? {
+        console.note("without --identity, a range ends when its last WAL was stored, which may be after its last commit");
     }
     describe::wal_problems(&wal).iter().for_each(|problem| console.warn(problem));
     for damage in &damage {

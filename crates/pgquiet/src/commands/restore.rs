@@ -7,6 +7,7 @@ use restore::{Plan, Spared};
 use serde_json::json;
 
 use super::bulk::Bulk;
+use super::opening::keyring;
 use super::{describe, pace};
 use crate::Exit;
 use crate::args;
@@ -16,7 +17,10 @@ use crate::units::{count, show_size};
 pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
     let began = Instant::now();
     let bulk = Bulk::new(&args.pacing, interrupt);
-    let repository = bulk.repository(&args.common);
+    let place = &args.common.place;
+    let (repository, name) =
+        bulk.opener(console).open_and_name(&place.repo, keyring(&place.keys))?;
+    repository.require_identity()?;
     let wish = recovery::wish(args);
     let lease = |ids: &[_]| (!args.dry_run).then(|| repository.lease(ids, console)).flatten();
     let candidates: Vec<_> = match (args.backup, repository.catalog()?) {
@@ -36,14 +40,14 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
         tablespace_mappings: args.tablespace_mapping.clone(),
         owner: args.owner.clone(),
         delta: args.delta,
-        repository_folder: Some(args.common.repo.clone()),
-        recovery: recovery::settings(args, replay, None)?,
+        repository_folder: repository.folder().map(ToOwned::to_owned),
+        recovery: recovery::settings(args, &name, replay, None)?,
     };
     let mut plan = Plan::new(root, &options)?;
     // The server that recovers keeps this one alive, and ends it.
     let is_leased = held.is_some() && replay.is_some_and(|replay| replay.may_fetch);
     let for_server = is_leased.then(|| repository.lease_for_recovery(root.id)).transpose()?;
-    plan.recovery = recovery::settings(args, replay, for_server)?;
+    plan.recovery = recovery::settings(args, &name, replay, for_server)?;
 
     let harmless_damage: Vec<_> = catalog.damage.iter().chain(&listed.damage).collect();
     for damage in &harmless_damage {
@@ -58,6 +62,9 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
             count(root.source.enabled_subscriptions, "enabled logical subscription"),
         ));
     }
+    if replay.is_some_and(|replay| replay.may_fetch) {
+        recovery::mention_what_the_server_needs(place, console);
+    }
     let execute = || plan.execute(&repository, &bulk.crew, &bulk.reader, console);
     let paced = (!args.dry_run).then(|| bulk.run_beside(&args.watched, console, execute));
     if let (Some(Err(_)), Some(lease)) = (&paced, for_server) {
@@ -65,6 +72,7 @@ pub fn run(args: &args::Restore, interrupt: &Interrupt, console: &Console) -> an
     }
     let (spared, paced) = paced.transpose()?.unzip();
     let spared = spared.unwrap_or_default();
+    drop(held);
 
     let seconds = began.elapsed().as_secs_f64();
     if args.common.json {

@@ -1,7 +1,7 @@
 use quietio::{Interrupt, Reader};
-use repo::Repository;
 use serde_json::json;
 
+use super::opening::Opener;
 use crate::Exit;
 use crate::args::Upgrade;
 use crate::console::Console;
@@ -15,7 +15,7 @@ pub fn run(args: &Upgrade, interrupt: &Interrupt, console: &Console) -> anyhow::
         reader: Reader::default(),
     };
     let cluster = backup::identify(&wish, interrupt)?;
-    let repository = Repository::in_folder(args.common.repo.clone(), Reader::default());
+    let repository = Opener::new(interrupt, console).open(&args.common.place)?;
     let (generation, previous) = repository.upgrade(&cluster)?;
     if args.common.json {
         console.json(&json!({

@@ -1,4 +1,4 @@
-use quietio::Interrupt;
+use quietio::{Interrupt, Observer};
 use repo::verify::{BackupVerdict, Report};
 use serde_json::json;
 
@@ -11,7 +11,7 @@ use crate::units::{count, show_size};
 
 pub fn run(args: &args::Verify, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
     let bulk = Bulk::new(&args.pacing, interrupt);
-    let repository = bulk.repository(&args.common);
+    let repository = bulk.opener(console).open(&args.common.place)?;
     let ((report, archive), paced) = bulk.run_beside(&args.watched, console, || {
         let report = repo::verify::verify(&repository, args.backup, &bulk.crew, console)?;
         let archive = match args.backup {
@@ -21,9 +21,15 @@ pub fn run(args: &args::Verify, interrupt: &Interrupt, console: &Console) -> any
         anyhow::Ok((report, archive))
     })?;
     let is_clean = report.is_clean() && archive.is_clean();
+    let is_decoded = repository.can_read_data()?;
+    if !is_decoded {
+        console.note(
+            "without --identity, the data was checked as it is sealed, and was not decrypted",
+        );
+    }
     if args.common.json {
         console.json(&describe::merged(
-            json!({ "clean": is_clean, "wal": archive, "pacing": paced }),
+            json!({ "clean": is_clean, "decoded": is_decoded, "wal": archive, "pacing": paced }),
             json!(report),
         ))?;
     } else {

@@ -11,19 +11,20 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use quietio::{Crew, Interrupt, Limits, Observer, Pacer, Reader};
-use repo::Repository;
 use serde_json::json;
 use wal::fetch::{Fetch, Fetched, Terms};
 use wal::push::Push;
 
+use super::opening::Opener;
 use crate::Exit;
 use crate::args::wal::{self as args, Wal};
 use crate::console::Console;
 
 pub fn run(command: &Wal, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
+    let opener = Opener::new(interrupt, console);
     match command {
         Wal::Push(args) => {
-            let (repository, crew) = (&open(&args.folder.repo), &unpaced(&args.jobs, interrupt));
+            let (repository, crew) = (&opener.open(&args.place)?, &unpaced(&args.jobs, interrupt));
             let (compression, reader) = (args.compress, &Reader::default());
             let push = Push { repository, compression, crew, reader };
             if args.ahead {
@@ -36,7 +37,7 @@ pub fn run(command: &Wal, interrupt: &Interrupt, console: &Console) -> anyhow::R
         Wal::Stream(args) => stream::run(args, interrupt, console)?,
         Wal::Events(args) => events::run(args, interrupt, console)?,
         Wal::Forget(args) => {
-            wal::forget_ring(&open(&args.common.repo), args.ring)?;
+            wal::forget_ring(&opener.open(&args.common.place)?, args.ring)?;
             match args.common.json {
                 true => console.json(&json!({ "forgotten": args.ring.to_string() }))?,
                 false => console.result(format!("The ring {} is forgotten.", args.ring))?,
@@ -44,14 +45,12 @@ pub fn run(command: &Wal, interrupt: &Interrupt, console: &Console) -> anyhow::R
         }
         Wal::Finish(args) => {
             restore::clear_recovery_settings(Path::new("."))?;
-            args.lease.map_or(Ok(()), |lease| open(&args.folder.repo).end_lease(lease))?;
+            if let Some(lease) = args.lease {
+                opener.open(&args.place)?.end_lease(lease)?;
+            }
         }
     }
     Ok(Exit::Done)
-}
-
-fn open(folder: &Path) -> Repository {
-    Repository::in_folder(folder.to_owned(), Reader::default())
 }
 
 /// WAL that is held back piles up on the server.
@@ -63,7 +62,7 @@ fn unpaced(jobs: &args::Jobs, interrupt: &Interrupt) -> Crew {
 fn fetch(args: &args::Fetch, interrupt: &Interrupt, console: &Console) -> anyhow::Result<Exit> {
     let args::Fetch { has_target, accept_loss, lease, .. } = *args;
     let fetch = Fetch {
-        repository: &open(&args.folder.repo),
+        repository: &Opener::new(interrupt, console).open(&args.place)?,
         crew: &unpaced(&args.jobs, interrupt),
         observer: console,
         name: &args.name,

@@ -1,12 +1,20 @@
 //! An archived file: frames of 1 MiB, then their index, then a trailer.
 
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use store::{Object, Upload};
+use store::{Object, Prefetched, Upload};
 
 use crate::frame::Encoding;
-use crate::{Decoder, Digest, Encoder, Error, FRAME_BYTES, Result, trailer};
+use crate::keys::Keys;
+use crate::seal::{CarriedSeal, FORGED, Sealed, Sealer};
+use crate::trailer::{self, Tail};
+use crate::{Decoder, Digest, Encoder, Error, FRAME_BYTES, Result};
 
-const MAGIC: &[u8; 8] = b"pgqwal_1";
+const MAGIC: &[u8; 7] = b"pgqwal_";
+const MOST_PREFETCHED_BYTES: u64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Index {
@@ -28,6 +36,8 @@ struct FrameInfo {
 pub struct WalFrame {
     info: FrameInfo,
     stored: Vec<u8>,
+    /// If the bytes are sealed already.
+    seal: Option<CarriedSeal>,
 }
 
 impl Encoder {
@@ -43,6 +53,7 @@ impl Encoder {
         WalFrame {
             info: FrameInfo { bytes: bytes.len() as u32, stored_bytes, encoding, digest },
             stored,
+            seal: None,
         }
     }
 }
@@ -52,10 +63,22 @@ pub(super) fn write(
     name: &str,
     frames: &[WalFrame],
     origin: Option<Digest>,
+    mut sealer: Option<Sealer>,
 ) -> Result<bool> {
-    frames.iter().try_for_each(|frame| upload.append(&frame.stored))?;
+    for (number, frame) in (0..).zip(frames) {
+        let sealed = sealer.as_mut().map(|sealer| {
+            let mut bytes = frame.stored.clone();
+            sealer.add(number, &mut bytes, frame.seal.as_ref());
+            bytes
+        });
+        upload.append(sealed.as_ref().unwrap_or(&frame.stored))?;
+    }
     let frames = frames.iter().map(|frame| frame.info).collect();
-    upload.append(&trailer::seal(&Index { name: name.into(), origin, frames }, MAGIC))?;
+    upload.append(&trailer::write(
+        &Index { name: name.into(), origin, frames },
+        MAGIC,
+        sealer.as_ref(),
+    ))?;
     Ok(upload.finish()?)
 }
 
@@ -64,11 +87,19 @@ pub struct WalFile {
     object: Box<dyn Object>,
     location: String,
     index: Index,
+    sealed: Option<Sealed>,
+    fetched: OnceLock<Prefetched>,
 }
 
 impl WalFile {
-    pub(super) fn open(object: Box<dyn Object>, location: String, name: &str) -> Result<Self> {
-        let (index, frames_end): (Index, _) = trailer::read(&*object, &location, MAGIC)?;
+    pub(super) fn open(
+        object: Box<dyn Object>,
+        location: String,
+        name: &str,
+        keys: Option<Arc<Keys>>,
+    ) -> Result<Self> {
+        let Tail::<Index> { index, sealed, frames_end } =
+            trailer::read(&*object, &location, MAGIC, keys)?;
         if index.name != name {
             return Err(Error::damaged(
                 location,
@@ -82,10 +113,11 @@ impl WalFile {
         };
         if !index.frames.iter().enumerate().all(is_sound)
             || stored_bytes(&index.frames) != frames_end
+            || sealed.as_ref().is_some_and(|it| !it.covers(index.frames.len()))
         {
             return Err(Error::damaged(location, "has a malformed index"));
         }
-        Ok(WalFile { object, location, index })
+        Ok(WalFile { object, location, index, sealed, fetched: OnceLock::new() })
     }
 
     pub fn length(&self) -> usize {
@@ -106,6 +138,21 @@ impl WalFile {
         ours.eq(frames.iter().map(|frame| frame.info.digest))
     }
 
+    /// Each frame's place in the file, and the digest of its bytes.
+    pub fn frame_digests(&self) -> impl Iterator<Item = (Range<usize>, Digest)> {
+        let starts = (0..).step_by(FRAME_BYTES).zip(&self.index.frames);
+        starts.map(|(start, frame)| (start..start + frame.bytes as usize, frame.digest))
+    }
+
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        self.object.size()
+    }
+
+    /// No commit in it is later, as far as the clocks agree. Nothing unless it is encrypted.
+    pub fn sealed_at(&self) -> Option<Timestamp> {
+        self.sealed.as_ref()?.time()
+    }
+
     /// `output` has room for [`FRAME_BYTES`].
     pub fn read_frame<'a>(
         &self,
@@ -113,10 +160,78 @@ impl WalFile {
         decoder: &mut Decoder,
         output: &'a mut [u8],
     ) -> Result<&'a [u8]> {
+        self.opened_bytes(number, decoder, output)?;
+        Ok(&output[..self.index.frames[number].bytes as usize])
+    }
+
+    /// As [`WalFile::read_frame`], but it only checks a frame that cannot be opened here.
+    pub fn check_frame<'a>(
+        &self,
+        number: usize,
+        decoder: &mut Decoder,
+        output: &'a mut [u8],
+    ) -> Result<Option<&'a [u8]>> {
+        match self.sealed.as_ref().filter(|sealed| !sealed.can_open(number)) {
+            Some(sealed) => self.sealed_bytes(number, sealed).map(|_| None),
+            None => self.read_frame(number, decoder, output).map(Some),
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let (mut output, mut decoder) = (vec![0; FRAME_BYTES], Decoder::default());
+        (0..self.frame_count())
+            .try_for_each(|number| self.check_frame(number, &mut decoder, &mut output).map(drop))
+    }
+
+    /// A checked frame as it is, for a file that has the keys `into`. It stays sealed if that will do.
+    pub(crate) fn carry_frame(
+        &self,
+        number: usize,
+        into: Option<&Keys>,
+        decoder: &mut Decoder,
+        scratch: &mut [u8],
+    ) -> Result<WalFrame> {
+        let seal = self.sealed.as_ref().zip(into).and_then(|(it, into)| it.carry(number, into));
+        let stored = match self.sealed.as_ref().filter(|_| seal.is_some()) {
+            Some(sealed) => self.sealed_bytes(number, sealed)?,
+            None => self.opened_bytes(number, decoder, scratch)?,
+        };
+        Ok(WalFrame { info: self.index.frames[number], stored, seal })
+    }
+
+    fn damaged_frame(&self, number: usize, problem: &str) -> Error {
+        Error::damaged(&self.location, format!("has a frame, number {number}, that {problem}"))
+    }
+
+    fn unchecked_bytes(&self, number: usize) -> Result<Vec<u8>> {
+        self.fetched.get_or_init(|| self.object.prefetch(0..MOST_PREFETCHED_BYTES));
         let (info, offset) =
             (self.index.frames[number], stored_bytes(&self.index.frames[..number]));
-        let stored = (self.object.read(offset, info.stored_bytes as usize))
-            .map_err(|error| Error::reading(&self.location, error))?;
+        (self.object.read(offset, info.stored_bytes as usize))
+            .map_err(|error| Error::reading(&self.location, error))
+    }
+
+    fn sealed_bytes(&self, number: usize, sealed: &Sealed) -> Result<Vec<u8>> {
+        let stored = self.unchecked_bytes(number)?;
+        sealed
+            .is_intact(number, &stored)
+            .then_some(stored)
+            .ok_or_else(|| self.damaged_frame(number, FORGED))
+    }
+
+    /// Also decodes them into `output`.
+    fn opened_bytes(
+        &self,
+        number: usize,
+        decoder: &mut Decoder,
+        output: &mut [u8],
+    ) -> Result<Vec<u8>> {
+        let (info, mut stored) = (self.index.frames[number], self.unchecked_bytes(number)?);
+        if let Some(sealed) = &self.sealed
+            && !sealed.open(number, number as u32, &mut stored)?
+        {
+            return Err(self.damaged_frame(number, FORGED));
+        }
         let output = &mut output[..info.bytes as usize];
         if info.encoding == Encoding::Raw && stored.len() == output.len() {
             output.copy_from_slice(&stored);
@@ -124,8 +239,9 @@ impl WalFile {
         let is_whole = info.encoding.matches(&stored)
             && decoder.decode(info.encoding, &stored, output)
             && Digest::of(output) == info.digest;
-        let problem = || format!("has a frame, number {number}, that does not match its digest");
-        is_whole.then_some(&*output).ok_or_else(|| Error::damaged(&self.location, problem()))
+        is_whole
+            .then_some(stored)
+            .ok_or_else(|| self.damaged_frame(number, "does not match its digest"))
     }
 
     pub fn read_all(&self) -> Result<Vec<u8>> {

@@ -6,28 +6,22 @@
 //! the same before and after the leases are read, then every backup to come is either seen by its
 //! lease, or has a parent among those roots.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
-use quietio::{BufferPool, Interrupt};
+use quietio::Interrupt;
 
 use crate::draft::{CLAIMS, UNFINISHED};
 use crate::error::split_damage;
 use crate::id::PackObject;
+use crate::needs::Needs;
 use crate::pack_cache::list_packs;
-use crate::{
-    BackupId, Blob, Damage, Digest, FRAME_SLOTS, FrameId, FrameReader, PackId, Repository, Result,
-    Root, SlotSet,
-};
-
-/// No pack has as many frames; a listing that says otherwise must not make us allocate for them.
-const MOST_FRAMES: usize = 1 << 22;
+use crate::{BackupId, Damage, PackId, Repository, Result, Root, SlotSet};
 
 pub(super) struct Census {
     /// Only packs that no running or resumable backup may still come to use.
     pub packs: BTreeMap<PackObject, u64>,
     pub roots: Vec<Root>,
-    /// For each frame of a pack, by ordinal.
-    live: HashMap<PackId, Vec<SlotSet>>,
+    live: Needs,
 }
 
 /// Why it cannot be known what is needed.
@@ -76,8 +70,7 @@ impl Census {
             return Ok(Err(Obstacle::Busy(problem)));
         }
 
-        let mut census = Census { packs, roots: Vec::new(), live: HashMap::new() };
-        let mut seen_chunks = HashSet::new();
+        let mut census = Census { packs, roots: Vec::new(), live: Needs::default() };
         for id in ids {
             interrupt.check()?;
             let Some(listed) = repository.listed(id)? else {
@@ -87,7 +80,7 @@ impl Census {
                 }
                 return Ok(Err(Obstacle::Busy("another expiry is running".into())));
             };
-            let count = |root: &Root| census.count(repository, root, &mut seen_chunks);
+            let count = |root: &Root| census.live.add(repository, root);
             if let Err(damage) = split_damage(listed.root().and_then(count))? {
                 return Ok(Err(match repository.listed(id)? {
                     Some(_) => Obstacle::Damaged(id, damage),
@@ -101,45 +94,6 @@ impl Census {
 
     /// Nothing if no slot of the pack is needed.
     pub fn live_slots(&self, pack: PackId) -> Option<&[SlotSet]> {
-        self.live.get(&pack).map(Vec::as_slice)
-    }
-
-    fn count(
-        &mut self,
-        repository: &Repository,
-        root: &Root,
-        seen_chunks: &mut HashSet<Digest>,
-    ) -> Result<()> {
-        let mut reader = FrameReader::new(repository, &BufferPool::new(1));
-        for listing in root.listings.all() {
-            self.need_blob(listing);
-            for chunk in repository.chunks(listing)? {
-                self.need_blob(&chunk);
-                if seen_chunks.insert(chunk.digest) {
-                    for entry in chunk.entries(&mut reader)? {
-                        let stored = entry.extents().iter().filter_map(|extent| extent.stored());
-                        stored.for_each(|(frame, slots)| self.need(frame, SlotSet::of(slots)));
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn need_blob(&mut self, blob: &Blob) {
-        let mut slots_left = blob.length.div_ceil(crate::SLOT_BYTES as u64) as usize;
-        for &frame in &blob.frames {
-            self.need(frame, SlotSet::of(0..slots_left));
-            slots_left = slots_left.saturating_sub(FRAME_SLOTS);
-        }
-    }
-
-    fn need(&mut self, frame: FrameId, slots: SlotSet) {
-        let (frames, ordinal) =
-            (self.live.entry(frame.pack).or_default(), (frame.ordinal as usize).min(MOST_FRAMES));
-        if frames.len() <= ordinal {
-            frames.resize(ordinal + 1, SlotSet::default());
-        }
-        frames[ordinal] |= slots;
+        self.live.packs.get(&pack).map(Vec::as_slice)
     }
 }

@@ -9,6 +9,7 @@ use quietio::{BufferPool, Crew};
 
 use crate::frame::Encoding;
 use crate::id::PackObject;
+use crate::keys::Keys;
 use crate::pack::{FrameInfo, PackUpload};
 use crate::pack_cache::Pack;
 use crate::{
@@ -31,10 +32,17 @@ struct Worker<'repository> {
     reader: FrameReader<'repository>,
     /// For raw, lz4 and zstd frames.
     encoders: [Encoder; 3],
+    keys: Option<Arc<Keys>>,
 }
 
 fn live_in(live: &[SlotSet], frame: &FrameInfo) -> SlotSet {
     live.get(frame.id.ordinal as usize).copied().unwrap_or_default()
+}
+
+/// A frame that cannot be opened here stays whole, or goes.
+fn kept_in(live: &[SlotSet], pack: &Pack, frame: &FrameInfo) -> SlotSet {
+    let live = live_in(live, frame);
+    if live.is_empty() || pack.can_open(frame.id) { live } else { frame.slots() }
 }
 
 impl<'census> Rewrite<'census> {
@@ -48,11 +56,11 @@ impl<'census> Rewrite<'census> {
         let Some(pack) = Pack::open(repository.store(), lowest)? else { return Ok(None) };
         let (mut live_bytes, mut all_bytes, mut found_slots) = (0.0, 0.0, 0);
         for frame in &pack.index.frames {
-            let slots = (live_in(live, frame) & frame.slots()).len();
+            let slots = (kept_in(live, &pack, frame) & frame.slots()).len();
             let bytes = f64::from(frame.stored_bytes) + size_of_val(&*frame.digests) as f64;
             live_bytes += bytes * slots as f64 / frame.digests.len() as f64;
             all_bytes += bytes;
-            found_slots += slots;
+            found_slots += (live_in(live, frame) & frame.slots()).len();
         }
         // Another expiry, which saw a backup go that we still count, may have dropped them.
         if found_slots < live.iter().map(|slots| slots.len()).sum() {
@@ -84,6 +92,7 @@ impl<'census> Rewrite<'census> {
         let highest = self.revisions[self.revisions.len() - 1].0;
         let name = PackObject { revision: highest.revision + 1, ..highest };
         let Some(old) = Pack::open(store, self.revisions[0].0)? else { return Ok(None) };
+        let (_fetched, keys) = (old.prefetch(), store.keys()?);
 
         let mut upload =
             PackUpload::start(store, name, old.index.kind, Arc::clone(crew.pacer.window()))?;
@@ -94,11 +103,14 @@ impl<'census> Rewrite<'census> {
             |pool| Worker {
                 reader: FrameReader::new(repository, &pool),
                 encoders: compressions.map(Encoder::new),
+                keys: keys.clone(),
                 pool,
             },
-            |worker, frame| Ok((frame, worker.carry_over(&old, frame, live_in(self.live, frame))?)),
+            |worker, frame| {
+                Ok((frame, worker.carry_over(&old, frame, kept_in(self.live, &old, frame))?))
+            },
             |(frame, encoded)| {
-                let dropped = (frame.dropped | frame.slots()) - live_in(self.live, frame);
+                let dropped = (frame.dropped | frame.slots()) - kept_in(self.live, &old, frame);
                 upload.append(frame.id, encoded, dropped)
             },
         )?;
@@ -123,13 +135,14 @@ fn tasks<'a>(
     frames.map(|frame| Ok((frame, (frame.digests.len() * SLOT_BYTES) as u64)))
 }
 
-fn read_back(repository: &Repository, name: PackObject, crew: &Crew) -> Result<()> {
+pub(crate) fn read_back(repository: &Repository, name: PackObject, crew: &Crew) -> Result<()> {
     // If it is gone, then another expiry has replaced it by a higher one.
     let Some(pack) = Pack::open(repository.store(), name)? else { return Ok(()) };
+    let _fetched = pack.prefetch();
     crew.run(
         tasks(pack.index.frames.iter()),
         |pool| FrameReader::new(repository, &pool),
-        |reader, frame| reader.check(&pack, frame.id).map(drop),
+        |reader, frame| reader.check(&pack, frame.id),
         Ok::<(), Error>,
     )
 }
@@ -143,7 +156,7 @@ impl Worker<'_> {
     ) -> Result<EncodedFrame> {
         let mut buffer = self.pool.take();
         if live == frame.slots() {
-            return Ok(EncodedFrame::copied(buffer, self.reader.check(pack, frame.id)?, frame));
+            return self.reader.carry(pack, frame.id, self.keys.as_deref(), buffer);
         }
         let mut digests = Vec::new();
         for run in live.runs() {

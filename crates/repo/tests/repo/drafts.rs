@@ -197,7 +197,7 @@ fn a_draft_whose_own_or_reused_pack_has_gone_is_not_published() {
 fn a_draft_with_an_unsealed_pack_is_not_published() {
     let folder = tempdir().unwrap();
     let repository = open(folder.path());
-    let draft = begin(&repository, DEFAULT_PACK_BYTES).unwrap();
+    let draft = begin(&repository, repository.usual_pack_bytes()).unwrap();
     let frame = Encoder::None.encode_bytes(Buffer::unpooled(), b"wal");
     packs(&draft, PackKind::Wal).append(frame).unwrap();
     let root = store(&draft, &two_files(1), RAW).unwrap();

@@ -39,7 +39,10 @@ impl Faults {
 
     pub fn open(self: &Arc<Self>, folder: &Path) -> Repository {
         let inner = FolderStore::new(folder.to_owned(), Reader::default());
-        Repository::in_store(Box::new(Faulty { inner, faults: Arc::clone(self) }))
+        Repository::in_store(
+            Box::new(Faulty { inner, faults: Arc::clone(self) }),
+            Default::default(),
+        )
     }
 
     pub fn steps(&self) -> usize {
@@ -57,7 +60,12 @@ impl Faults {
         if fault == Fault::Unconfirmed && run().is_ok() && action == "finish" {
             self.not_durable.lock().unwrap().insert(name.into());
         }
-        Err(store::Error { action, location: name.into(), cause: io::Error::other("injected") })
+        Err(store::Error {
+            action,
+            location: name.into(),
+            cause: io::Error::other("injected"),
+            hint: None,
+        })
     }
 }
 

@@ -73,7 +73,7 @@ fn raw_frames_are_aligned_even_between_compressed_ones() {
 fn is_accepted(entry: impl FnOnce(FrameId) -> Entry) -> [bool; 2] {
     let folder = tempdir().unwrap();
     let repository = open(folder.path());
-    let draft = begin(&repository, DEFAULT_PACK_BYTES).unwrap();
+    let draft = begin(&repository, repository.usual_pack_bytes()).unwrap();
     let mut writer = packs(&draft, PackKind::Listings);
     let mut blob = |bytes: Vec<u8>| Blob {
         length: bytes.len() as u64,

@@ -1,5 +1,6 @@
 //! The repository's promises, on real folders and synthetic backups.
 
+mod copies;
 mod damage;
 mod drafts;
 mod expiry_races;
@@ -10,4 +11,5 @@ mod incrementals;
 mod low_priority;
 mod retention;
 mod round_trip;
+mod sealing;
 mod synthetic;

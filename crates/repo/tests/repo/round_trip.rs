@@ -39,7 +39,7 @@ fn compression_shrinks_what_it_can() {
     for compression in COMPRESSIONS {
         let folder = tempdir().unwrap();
         let repository = open(folder.path());
-        let draft = begin(&repository, DEFAULT_PACK_BYTES).unwrap();
+        let draft = begin(&repository, repository.usual_pack_bytes()).unwrap();
         store(&draft, &files, compression).unwrap();
         assert_eq!(draft.stored_bytes() < 100_000, compression != Compression::None);
     }
@@ -49,7 +49,7 @@ fn compression_shrinks_what_it_can() {
 fn a_listing_of_many_chunks_and_frames_keeps_its_order() {
     let folder = tempdir().unwrap();
     let repository = open(folder.path());
-    let draft = begin(&repository, DEFAULT_PACK_BYTES).unwrap();
+    let draft = begin(&repository, repository.usual_pack_bytes()).unwrap();
     let mut entries: Vec<_> =
         (0..3000).rev().map(|n| file_entry((&format!("base/{n}")).into(), 0, Vec::new())).collect();
     let holes = vec![Extent::Zeros { slots: 1 }; FRAME_BYTES];

@@ -40,7 +40,7 @@ pub fn cluster() -> ClusterIdentity {
 
 /// Afresh, as another process would: a repository caches its packs' indexes.
 pub fn open(folder: &Path) -> Repository {
-    Repository::in_folder(folder.to_owned(), Reader::default())
+    Repository::in_folder(folder.to_owned(), Reader::default(), Keyring::default())
 }
 
 pub fn begin(repository: &Repository, pack_bytes: u64) -> Result<Draft<'_>> {

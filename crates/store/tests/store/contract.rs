@@ -5,29 +5,23 @@ use std::sync::{Arc, Barrier};
 use quietio::{Buffer, WriteWindow};
 use store::{LARGEST_BUFFERED_READ, Store, Upload};
 
-/// Makes a test of each check. `$empty` gives a store, and a value that must outlive it.
-macro_rules! store_contract {
-    ($empty:expr) => {
-        store_contract!($empty;
-            objects_of_any_size_come_back_whole
-            ranges_are_short_only_at_the_end
-            an_upload_is_invisible_until_it_is_finished
-            a_dropped_upload_leaves_nothing
-            an_object_is_never_replaced
-            one_of_many_racing_writers_wins
-            a_listing_is_sorted_recursive_and_relative
-            deleting_is_repeatable_and_takes_one_object
-            sweeping_spares_objects_and_running_uploads
-        );
-    };
-    ($empty:expr; $($check:ident)*) => {$(
-        #[test]
-        fn $check() {
-            let (store, _backing) = $empty;
-            crate::contract::$check(&store);
-        }
-    )*};
+type Check = (&'static str, fn(&dyn Store));
+
+macro_rules! by_name {
+    ($($check:ident)*) => { &[$((stringify!($check), $check)),*] };
 }
+
+pub const CHECKS: &[Check] = by_name! {
+    objects_of_any_size_come_back_whole
+    ranges_are_short_only_at_the_end
+    an_upload_is_invisible_until_it_is_finished
+    a_dropped_upload_leaves_nothing
+    an_object_is_never_replaced
+    one_of_many_racing_writers_wins
+    a_listing_is_sorted_recursive_and_relative
+    deleting_is_repeatable_and_takes_one_object
+    sweeping_spares_objects_and_running_uploads
+};
 
 pub fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];

@@ -18,7 +18,14 @@ fn in_new_folder(path: ReadPath) -> (FolderStore, TempDir) {
     (FolderStore::new(parent.path().join("not/yet"), Reader::new(path)), parent)
 }
 
-store_contract!(in_new_folder(ReadPath::Auto));
+#[test]
+fn a_folder_keeps_the_contract() {
+    for (name, check) in crate::contract::CHECKS {
+        println!("{name}");
+        let (store, _parent) = in_new_folder(ReadPath::Auto);
+        check(&store);
+    }
+}
 
 #[test]
 fn ranges_are_right_without_dontcache_too() {

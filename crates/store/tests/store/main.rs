@@ -1,5 +1,5 @@
 //! Each backend runs the whole contract, and then tests of its own.
 
-#[macro_use]
+mod cloud;
 mod contract;
 mod folder;

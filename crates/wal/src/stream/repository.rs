@@ -9,9 +9,10 @@ use crossbeam_channel::Sender;
 use pgformat::Timeline;
 use pgformat::wal::{Segment, history_name};
 use quietio::{Interrupt, Observer};
-use repo::RingRecord;
+use repo::{Digest, Piecemeal, RingRecord};
 use ring::{Entry, Ring};
 
+use super::overlap::Overlap;
 use super::session::Source;
 use super::storer::{Chunk, Storer};
 use super::{Ended, InRepository, Resume, Sink, check_agreement};
@@ -33,6 +34,8 @@ pub(super) struct Opened<'a> {
     resume: Resume,
     /// The last segment, and what is stored of it.
     held: Option<(Segment, Vec<u8>)>,
+    /// In place of that, where it cannot be read.
+    overlap: Option<Overlap>,
 }
 
 impl<'a> Opened<'a> {
@@ -54,6 +57,7 @@ impl<'a> Opened<'a> {
             record,
             resume: Resume::default(),
             held: None,
+            overlap: None,
         };
         opened.salvage(entries, generation, source)?;
 
@@ -72,11 +76,16 @@ impl<'a> Opened<'a> {
         let resume = &mut opened.resume;
         resume.earlier =
             stock.gaps(&source.history, resume.wanted.unwrap_or(last.start), last.start);
-        let held = stock.read(last)?.map_or(Ok(Vec::new()), Content::into_bytes)?;
-        let is_whole = held.len() == last.size as usize;
+        let mut is_whole = stock.segments[&last];
+        if repository.can_read_data()? {
+            let held = stock.read(last)?.map_or(Ok(Vec::new()), Content::into_bytes)?;
+            is_whole = held.len() == last.size as usize;
+            opened.held = Some((last, held));
+        } else {
+            opened.overlap = Some(Overlap::new(last, &stock.pieces(last)?));
+        }
         resume.earlier.extend(is_whole.then_some(last));
         resume.own = Some(if is_whole { last.next() } else { last });
-        opened.held = Some((last, held));
         Ok(opened)
     }
 
@@ -94,6 +103,18 @@ impl<'a> Opened<'a> {
             ));
         }
         runs.add(entries, source.cluster.wal_segment_size);
+        if !self.wish.repository.can_read_data()? {
+            for (segment, runs) in &runs.0 {
+                for (offset, run) in runs {
+                    let name = match run.len() == segment.size as usize {
+                        true => segment.to_string(),
+                        false => Piecemeal::name(segment, *offset..offset + run.len()),
+                    };
+                    self.publisher.publish_bytes(&name, run)?;
+                }
+            }
+            return Ok(self.ring.release(end)?);
+        }
         let stock = Stock::with_runs(self.wish.repository, generation, &source.cluster, runs)?;
         let mut storer = Storer::new(&self.publisher, &self.ring, self.observer);
         for &segment in stock.runs.0.keys() {
@@ -140,6 +161,7 @@ impl<'a> Opened<'a> {
                 has_failed: &has_failed,
                 chunks,
                 pending: None,
+                overlap: self.overlap.clone(),
             };
             let outcome = receive(&mut sink, &self.resume);
             drop(closing);
@@ -173,11 +195,17 @@ fn open_ring(
         .chars()
         .filter(|&it| it.is_ascii_alphanumeric() || it == '_')
         .collect();
-    let recorded = match &wish.ring {
-        Some(path) => std::path::absolute(path).map_err(Error::file("locate", path))?,
-        None => Path::new(RINGS_FOLDER).join(format!("{generation:04}-{slot}")),
+    let (repository, name) = (wish.repository, format!("{generation:04}-{slot}"));
+    let absolute = |path: &Path| std::path::absolute(path).map_err(Error::file("locate", path));
+    let recorded = match (&wish.ring, repository.folder()) {
+        (Some(path), _) => absolute(path)?,
+        (None, Some(_)) if !repository.is_encrypted()? => Path::new(RINGS_FOLDER).join(name),
+        (None, _) => {
+            let owner = hex::encode(&Digest::of(repository.location().as_bytes()).0[..8]);
+            absolute(&wish.private_folder.join(RINGS_FOLDER).join(format!("{owner}-{name}")))?
+        }
     };
-    let path = wish.repository.folder().join(&recorded);
+    let path = repository.folder().unwrap_or(Path::new("")).join(&recorded);
     if let Some(folder) = path.parent().filter(|_| wish.ring.is_none()) {
         quietio::create_directories(folder, 0o700).map_err(Error::file("create", folder))?;
     }
@@ -194,6 +222,7 @@ struct RingSink<'a> {
     chunks: Sender<Chunk>,
     /// A segment, an offset, and the bytes from there that are not yet in the ring.
     pending: Option<(Segment, usize, Vec<u8>)>,
+    overlap: Option<Overlap>,
 }
 
 impl RingSink<'_> {
@@ -209,6 +238,7 @@ impl Sink for RingSink<'_> {
 
     fn write(&mut self, segment: Segment, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
         let Opened { ring, held, .. } = self.opened;
+        self.overlap.iter_mut().try_for_each(|overlap| overlap.check(segment, offset, bytes))?;
         if let Some((_, held)) = held.as_ref().filter(|it| it.0 == segment && offset < it.1.len()) {
             check_agreement(segment, &held[offset..], bytes)?;
             if offset == 0 && held.len() < segment.size as usize {

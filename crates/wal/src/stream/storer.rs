@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Receiver;
 use pgformat::wal::Segment;
 use quietio::Observer;
-use repo::{Encoder, FRAME_BYTES, WalFrame};
+use repo::{Encoder, FRAME_BYTES, Piecemeal, WalFrame};
 use ring::{Position, Ring};
 
 use crate::publish::Publisher;
-use crate::stock::UNFINISHED;
 use crate::{Error, Result};
 
 /// Polling spares each commit the cost of waking this thread.
@@ -129,8 +128,11 @@ impl<'a> Storer<'a> {
             return Ok(());
         };
         let (length, archive, whole) = (self.length(), self.publisher.archive, self.frames.len());
-        let part = format!("{segment}{UNFINISHED}{length:08X}");
-        let name = if length == segment.size as usize { segment.to_string() } else { part.clone() };
+        let name = if length == segment.size as usize {
+            segment.to_string()
+        } else {
+            Piecemeal::name(segment, 0..length)
+        };
         self.frames.extend(
             (!self.tail.is_empty()).then(|| self.encoder.encode_wal(&self.tail, &mut self.scratch)),
         );
@@ -140,10 +142,8 @@ impl<'a> Storer<'a> {
         published?;
         ring_end.map_or(Ok(()), |end| self.ring.release(end))?;
         self.unstored = None;
-        let parts = archive.names_from(&format!("{segment}{UNFINISHED}"))?;
-        Ok(parts
-            .iter()
-            .filter(|other| **other < part)
-            .try_for_each(|other| archive.delete(other))?)
+        let (pieces, ours) = (archive.names_from(&segment.to_string())?, [name].into());
+        let mut superseded = pieces.iter().filter(|piece| Piecemeal::is_superseded(piece, &ours));
+        Ok(superseded.try_for_each(|piece| archive.delete(piece))?)
     }
 }

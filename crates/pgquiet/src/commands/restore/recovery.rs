@@ -4,14 +4,15 @@ use std::path::Path;
 
 use anyhow::anyhow;
 use pgformat::Timeline;
+use quietio::Observer;
 use repo::{BackupId, Root};
 use restore::Recovery;
 use serde_json::{Value, json};
 use wal::route::{Replay, Target, Wish};
 use wal::show_time;
 
-use crate::args::Restore;
 use crate::args::wal::{self as targets, Action};
+use crate::args::{Location, Place, Restore};
 use crate::commands::describe;
 
 /// Before version 16, the server cuts a longer command short. It adds the two names itself.
@@ -53,8 +54,21 @@ pub fn with_later_tablespaces(root: &Root, replay: Option<&Replay>) -> Root {
     root
 }
 
+/// Neither goes into the cluster's configuration.
+pub fn mention_what_the_server_needs(place: &Place, observer: &dyn Observer) {
+    if matches!(place.repo, Location::Url(_)) {
+        observer.note("the server fetches WAL as it recovers, so its user needs the store's credentials in their usual variables or files");
+    }
+    if let Some(identity) = &place.keys.identity {
+        observer.note(&format!(
+            "the server's user must be able to read {identity:?} until its recovery ends"
+        ));
+    }
+}
+
 pub fn settings(
     args: &Restore,
+    repository: &Path,
     replay: Option<&Replay>,
     lease: Option<BackupId>,
 ) -> anyhow::Result<Recovery> {
@@ -63,8 +77,12 @@ pub fn settings(
         Recovery { standby: args.standby, immediate, archive: args.archive, ..Recovery::default() };
     let Some(replay) = replay.filter(|replay| replay.may_fetch) else { return Ok(recovery) };
     let command = |name| -> anyhow::Result<String> {
-        let (program, repo) = (std::env::current_exe()?, std::path::absolute(&args.common.repo)?);
-        Ok(format!("{} wal {name} --repo {}", quoted(&program)?, quoted(&repo)?))
+        let program = quoted(&std::env::current_exe()?)?;
+        let mut command = format!("{program} wal {name} --repo {}", quoted(repository)?);
+        if let Some(identity) = &args.common.place.keys.identity {
+            command += &format!(" --identity {}", quoted(&std::path::absolute(identity)?)?);
+        }
+        Ok(command)
     };
     let lease = lease.map_or(String::new(), |id| format!(" --lease {id}"));
     let fetch = [

@@ -14,7 +14,8 @@ const MOST_SHOWN_NAMES: usize = 10;
 
 pub fn run(args: &Events, interrupt: &Interrupt, console: &Console) -> anyhow::Result<()> {
     let bulk = Bulk::new(&args.pacing, interrupt);
-    let repository = bulk.repository(&args.common);
+    let repository = bulk.opener(console).open(&args.common.place)?;
+    repository.require_identity()?;
     let catalog = repository.catalog()?;
     let Events { since, until, large_rows, .. } = *args;
     let filter = Filter { since, until, large_rows, timeline: args.timeline.map(Timeline) };

@@ -8,6 +8,7 @@ use wal::stream::{Destination, InFolder, InRepository, Options, Packing};
 
 use crate::args::basebackup::Compress;
 use crate::args::wal::Stream;
+use crate::commands::opening::{Opener, keyring};
 use crate::console::Console;
 
 pub fn run(args: &Stream, interrupt: &Interrupt, console: &Console) -> anyhow::Result<()> {
@@ -22,7 +23,9 @@ pub fn run(args: &Stream, interrupt: &Interrupt, console: &Console) -> anyhow::R
             false => Ok(replication.drop_idle_slot(slot)?),
         };
     }
-    let (compress, repository) = (args.compress.as_deref(), args.repo.as_deref().map(super::open));
+    let open = |location| Opener::new(interrupt, console).open_at(location, keyring(&args.keys));
+    let location = args.repo.as_ref().filter(|_| args.directory.is_none());
+    let (compress, repository) = (args.compress.as_deref(), location.map(open).transpose()?);
     let invalid = |problem: &str| anyhow!("--compress is not valid: {problem}\nhint: see --help");
     let destination = match (&args.directory, &repository) {
         (Some(path), _) => {
@@ -36,6 +39,7 @@ pub fn run(args: &Stream, interrupt: &Interrupt, console: &Console) -> anyhow::R
             repository,
             compression: compress.map(str::parse).transpose().map_err(invalid)?.unwrap_or_default(),
             ring: args.ring.clone(),
+            private_folder: crate::settings::state_folder(),
             ring_bytes: args.ring_size,
             store_interval: args.store_interval,
         }),

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use testkit::{Cluster, ClusterBuilder, files_under, wait_until};
 
 use super::invocation::binary;
-use super::{Invocation, Repo, Running, pgquiet, recover};
+use super::{Invocation, Repo, Running, pgquiet};
 
 pub const SEGMENT_BYTES: u64 = 1 << 20;
 
@@ -61,13 +61,18 @@ pub fn await_synchronous(cluster: &Cluster, name: &str) {
 
 impl Repo {
     pub fn wal(&self, action: &str) -> Invocation {
-        wal(action).option("--repo", self.path())
+        self.at_it(wal(action))
     }
 
     pub fn server_command(&self, action: &str, arguments: &str) -> String {
         let repo = self.path().display().to_string().replace('\'', r"'\''").replace('%', "%%");
+        let variables: String = self
+            .environment
+            .iter()
+            .map(|(name, value)| format!("{name}={} ", value.display()))
+            .collect();
         format!(
-            "{} --config /dev/null wal {action} --repo '{repo}' {arguments}",
+            "{variables}{} --config /dev/null wal {action} --repo '{repo}' {arguments}",
             binary().display()
         )
     }
@@ -110,7 +115,13 @@ impl Repo {
     pub fn recovered(&self, arguments: &[&str]) -> Cluster {
         let directory = self.unused_path();
         self.restore(&directory).args(arguments).succeeds();
-        recover(&directory)
+        testkit::assert_backup_verifies(&directory);
+        let mut server = Cluster::adopt(&directory);
+        server.start_with_environment(
+            &self.environment.iter().map(|(name, value)| (*name, &**value)).collect::<Vec<_>>(),
+        );
+        server.wait_for_promotion();
+        server
     }
 
     #[track_caller]

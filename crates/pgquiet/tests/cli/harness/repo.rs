@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::Value;
-use testkit::{Cluster, Scratch, files_under};
+use testkit::{Cluster, ObjectServer, Scratch, files_under};
 
 use super::{Invocation, Running, assert_matches, pgquiet};
 
@@ -15,17 +15,59 @@ pub struct Repo {
     path: PathBuf,
     scratch: Scratch,
     paths_given: AtomicU32,
+    /// What the host that writes it has: credentials, and a home for its key and its ring.
+    pub(super) environment: Vec<(&'static str, PathBuf)>,
+    identity: Option<PathBuf>,
 }
 
 impl Repo {
     /// One that does not exist until the first backup.
     pub fn new() -> Self {
         let scratch = Scratch::new();
-        Repo { path: scratch.join("repo"), scratch, paths_given: AtomicU32::new(0) }
+        let environment =
+            ["XDG_CONFIG_HOME", "XDG_STATE_HOME"].map(|name| (name, scratch.join("home"))).into();
+        Repo {
+            path: scratch.join("repo"),
+            scratch,
+            paths_given: AtomicU32::new(0),
+            environment,
+            identity: None,
+        }
     }
 
     pub fn at(path: PathBuf) -> Self {
         Repo { path, ..Repo::new() }
+    }
+
+    /// Its path is then a URL.
+    pub fn in_bucket(server: &ObjectServer, folder: &str, port: u16) -> Self {
+        let mut repo = Repo::at(server.url(folder, port).into());
+        repo.environment.extend(server.credentials().map(|(name, value)| (name, value.into())));
+        repo
+    }
+
+    /// Only restores get its identity without asking.
+    pub fn encrypted(self) -> Self {
+        let identity = self.scratch.join("identity");
+        let recipient = pgquiet("keys").arg("generate").arg(&identity).succeeds().stdout;
+        self.command("init").option("--recipient", recipient).succeeds();
+        Repo { identity: Some(identity), ..self }
+    }
+
+    pub fn home(&self) -> PathBuf {
+        self.scratch.join("home")
+    }
+
+    pub fn with_identity(&self, command: Invocation) -> Invocation {
+        self.identity.iter().fold(command, |command, path| command.option("--identity", path))
+    }
+
+    pub fn with_its_environment(&self, command: Invocation) -> Invocation {
+        self.environment.iter().fold(command, |command, (name, value)| command.env(name, value))
+    }
+
+    pub fn at_it(&self, command: Invocation) -> Invocation {
+        self.with_its_environment(command).option("--repo", &self.path)
     }
 
     /// A new one with one backup.
@@ -46,7 +88,7 @@ impl Repo {
     }
 
     pub fn command(&self, subcommand: &str) -> Invocation {
-        pgquiet(subcommand).option("--repo", &self.path)
+        self.at_it(pgquiet(subcommand))
     }
 
     pub fn backup(&self, source: &Cluster) -> Invocation {
@@ -54,7 +96,7 @@ impl Repo {
     }
 
     pub fn restore(&self, directory: &Path) -> Invocation {
-        self.command("restore").option("-D", directory)
+        self.with_identity(self.command("restore")).option("-D", directory)
     }
 
     /// Returns once the files are listed and the copying has begun. The result will be JSON.

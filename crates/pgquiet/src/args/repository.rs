@@ -1,0 +1,119 @@
+//! Where a repository is, its keys, and the commands that make and copy one.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, Subcommand};
+use repo::BackupId;
+
+use super::{Common, Connection, Pacing, WATCHED};
+
+#[derive(Clone)]
+pub enum Location {
+    Folder(PathBuf),
+    /// Parsed later, since the parser's errors would repeat a secret in it.
+    Url(String),
+}
+
+#[derive(Args)]
+pub struct Place {
+    /// The repository: a folder, or an s3://, gs:// or az:// URL
+    #[arg(long, value_parser = location())]
+    pub repo: Location,
+    #[command(flatten)]
+    pub keys: KeyFiles,
+}
+
+#[derive(Args)]
+pub struct KeyFiles {
+    /// A recipient's private key, to read an encrypted repository's data
+    #[arg(long, value_name = "FILE", value_parser = file())]
+    pub identity: Option<PathBuf>,
+    /// Lets a host write and expire an encrypted repository [default: in ~/.config/pgquiet/keys or /etc/pgquiet/keys]
+    #[arg(long, value_name = "FILE", value_parser = file())]
+    pub host_key: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Copy {
+    #[command(flatten)]
+    pub common: Common,
+    /// The second repository. A new one is encrypted as the first is
+    #[arg(long, value_name = "REPO", value_parser = location())]
+    pub to: Location,
+    /// Its host key, if that is another and is not in the usual place
+    #[arg(long, value_name = "FILE", value_parser = file())]
+    pub to_host_key: Option<PathBuf>,
+    /// Only this backup; may be repeated [default: all]
+    #[arg(long, value_name = "ID")]
+    pub backup: Vec<BackupId>,
+    #[command(flatten, next_help_heading = WATCHED)]
+    pub watched: Connection,
+    #[command(flatten)]
+    pub pacing: Pacing,
+}
+
+#[derive(Args)]
+pub struct Recipients {
+    #[command(flatten)]
+    pub common: Common,
+    /// Who can read it: an age public key, or a file of them; may be repeated
+    #[arg(long, value_name = "KEY", required = true, num_args = 1..)]
+    pub recipient: Vec<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Keys {
+    /// Write a new private key, and print its public key
+    Generate(Generate),
+    /// Print the recipients
+    List(Common),
+    /// Replace the recipients, without rewriting any data; needs --identity
+    Set(Recipients),
+    /// Write a host key, for another host or user
+    Export(Export),
+}
+
+#[derive(Args)]
+pub struct Generate {
+    /// A new file. Keep it away from the database host
+    pub file: PathBuf,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Export {
+    #[command(flatten)]
+    pub common: Common,
+    /// A new file [default: in ~/.config/pgquiet/keys]
+    pub file: Option<PathBuf>,
+}
+
+pub fn location() -> impl TypedValueParser<Value = Location> {
+    OsStringValueParser::new().try_map(|text| {
+        // Taking a URL for a relative path would leave the backup on this machine, unnoticed.
+        match text.as_bytes().split(|&byte| byte == b'/').next() {
+            Some([.., b':']) => Ok(Location::Url(text.to_string_lossy().into())),
+            _ => path(text).map(Location::Folder),
+        }
+    })
+}
+
+fn file() -> impl TypedValueParser<Value = PathBuf> {
+    OsStringValueParser::new().try_map(path)
+}
+
+fn path(text: OsString) -> Result<PathBuf, &'static str> {
+    match text.as_bytes() {
+        [] => Err("it is empty"),
+        // The shell does not expand it in a settings file or after `--repo=`.
+        [b'~', b'/', rest @ ..] => Ok(std::env::home_dir()
+            .ok_or("there is no home folder for ~")?
+            .join(OsStr::from_bytes(rest))),
+        _ => Ok(text.into()),
+    }
+}

@@ -1,0 +1,143 @@
+//! An encrypted repository, written by a host that cannot read it.
+
+use testkit::files_under;
+
+use crate::harness::{
+    Committers, Repo, add_table, archive_segment, assert_has_commits, change_items, check, mark,
+    marks, number, overwrite, pgquiet, start_still, start_with_marks, switch_segment,
+    with_small_segments,
+};
+
+#[test]
+fn the_host_backs_up_archives_and_expires_and_only_an_identity_restores() {
+    let repo = Repo::new().encrypted();
+    let source = start_with_marks(repo.archiving());
+    add_table(&source, "items", 2);
+    source.sql("CREATE TABLE telling AS SELECT 'a telling row' AS body");
+    let backup = || repo.backup(&source).option("--compress", "none").json();
+    backup();
+    change_items(&source, 1);
+    let second = backup();
+    assert!(number(&second, "reused_bytes") > number(&second, "cluster_bytes") / 2);
+    let time = mark(&source, 1);
+    mark(&source, 2);
+    archive_segment(&source);
+
+    let expiry = repo.command("expire").option("--keep-last", "1").json();
+    assert!(number(&expiry["wal"], "deleted_files") > 0 && repo.backup_ids().len() == 1);
+    assert_eq!(repo.command("list").json()["wal"]["ranges"].as_array().unwrap().len(), 1);
+    assert_eq!(repo.command("verify").json()["decoded"], false);
+    assert_eq!(repo.with_identity(repo.command("verify")).json()["decoded"], true);
+    for path in files_under(repo.path()) {
+        let text = String::from_utf8_lossy(&std::fs::read(&path).unwrap()).into_owned();
+        assert!(
+            !["telling", "pg_control", "PostgreSQL"].iter().any(|word| text.contains(word)),
+            "{path:?}"
+        );
+    }
+
+    let directory = repo.unused_path();
+    let restore = || repo.command("restore").option("-D", &directory);
+    restore().fails_with(&["encrypted", "--identity"]);
+    repo.wal("fetch").arg("00000002.history").arg(&directory).exits(126);
+    let stranger = Repo::new().encrypted();
+    stranger.with_identity(restore()).fails_with(&["not one of this repository's recipients"]);
+    pgquiet("list").option("--repo", repo.path()).fails_with(&["has no key for it"]);
+    assert!(!directory.exists());
+    assert_eq!(marks(&repo.recovered(&["--target-time", &time])), "1");
+}
+
+#[test]
+fn recipients_change_and_another_host_gets_its_key_from_an_identity() {
+    let (repo, source) = (Repo::new().encrypted(), start_with_marks(with_small_segments()));
+    let [identity, host_key] = [(); 2].map(|()| repo.unused_path());
+    let keys = |action| pgquiet("keys").arg(action).option("--repo", repo.path());
+    let recipient = pgquiet("keys").arg("generate").arg(&identity).succeeds().stdout;
+    pgquiet("keys").arg("generate").arg(&identity).fails_with(&["exists"]);
+    repo.command("init").option("--recipient", &recipient).fails_with(&["is not empty"]);
+    repo.with_identity(keys("set")).option("--recipient", &recipient).succeeds();
+    keys("export").option("--identity", &identity).arg(&host_key).succeeds();
+    assert_eq!(keys("list").option("--host-key", &host_key).succeeds().stdout, recipient);
+
+    let backup = |place| {
+        pgquiet("backup")
+            .connected_to(&source)
+            .option("--repo", place)
+            .option("--host-key", &host_key)
+    };
+    backup(repo.path()).succeeds();
+    let elsewhere = repo.unused_path();
+    backup(&elsewhere).fails_with(&["no encrypted repository"]);
+    repo.refuses(&[], &["not one of this repository's recipients"]);
+    repo.command("restore").option("-D", &elsewhere).option("--identity", &identity).succeeds();
+}
+
+#[test]
+fn a_receiver_that_cannot_read_what_it_stored_loses_no_commit_to_a_kill() {
+    let (repo, mut source) = (Repo::new().encrypted(), start_with_marks(with_small_segments()));
+    let arguments = ["--store-interval=50ms"];
+    let (mut receiver, mut acknowledged) =
+        (repo.synchronous_receiver(&source, &arguments), Vec::new());
+    repo.backup(&source).succeeds();
+    for round in 1..=3 {
+        let committers = Committers::start(&source, round);
+        committers.wait_for(300);
+        receiver.kill();
+        acknowledged.extend(committers.stop());
+        receiver = repo.synchronous_receiver(&source, &arguments);
+    }
+    assert!(!repo.path().join("rings").exists());
+
+    // The segment's start is stored and its end is only in the ring, when a receiver comes that gets nothing.
+    switch_segment(&source);
+    mark(&source, 1);
+    receiver.signal(rustix::process::Signal::TERM);
+    receiver.exits(0);
+    let receiver = repo.synchronous_receiver(&source, &["--store-interval=1s"]);
+    let stored = repo.archived_files();
+    source.sql("SELECT pg_logical_emit_message(true, '', '')");
+    testkit::wait_until("a longer start is stored", || repo.archived_files() != stored);
+    testkit::wait_until("the shorter one is gone", || repo.archived_files().len() == stored.len());
+    mark(&source, 2);
+    receiver.kill();
+    repo.receiver(&source).option("--endpos", "0/1").succeeds();
+    source.kill();
+    assert!(repo.archived_files().iter().any(|path| path.to_str().unwrap().contains(".rest-")));
+    assert_eq!(repo.command("list").json()["wal"]["rings"], serde_json::json!([]));
+    acknowledged.extend([1, 2]);
+    assert_has_commits(&repo.recovered(&[]), &acknowledged);
+    repo.with_identity(repo.command("verify")).succeeds();
+}
+
+#[test]
+fn such_a_receiver_refuses_a_copy_that_went_its_own_way() {
+    let (repo, mut source) = (Repo::new().encrypted(), start_with_marks(with_small_segments()));
+    switch_segment(&source);
+    source.stop();
+    let twin = repo.unused_path();
+    crate::harness::copy_tree(source.data_dir(), &twin);
+    source.start();
+    let twin = testkit::Cluster::recover(&twin);
+    let stream = |server: &testkit::Cluster, rows: u32| {
+        let end = server.sql(&format!(
+            "INSERT INTO marks SELECT generate_series(1, {rows}); SELECT pg_current_wal_lsn() - 1"
+        ));
+        repo.wal("stream").connected_to(server).option("--endpos", end).option("--ring-size", "4MB")
+    };
+    stream(&source, 10).succeeds();
+    let stored = repo.archived_files();
+    stream(&twin, 500).fails_with(&["differs from what was received"]);
+    assert!(stored.iter().all(|path| path.exists()));
+}
+
+#[test]
+fn a_lost_page_is_told_from_a_dropped_one_only_with_the_identity() {
+    let source = start_still(with_small_segments().setting("wal_keep_size", "1GB"), &["items"]);
+    let repo = Repo::new().encrypted();
+    repo.backup(&source).succeeds();
+    let compare = || repo.at_it(check(&source));
+    assert_eq!(compare().json()["comparison"]["state"], "compared");
+    overwrite(&source.relation_path("items"), 8192, &[0; 8192]);
+    compare().succeeds().assert_prints(&["not compared", "--identity"]);
+    repo.with_identity(compare()).exits(3).assert_prints(&["became zeros", "intact in backup"]);
+}

@@ -1,0 +1,44 @@
+//! The names under which a receiver stores pieces of a segment that it has not finished.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use super::SEGMENT_NAME_BYTES;
+
+/// Followed by its length.
+const START: &str = ".part-";
+/// Followed by its offset and length. A receiver that cannot read the stored start, because that is
+/// encrypted, keeps what was left in its ring so.
+const REST: &str = ".rest-";
+
+pub struct Piecemeal;
+
+impl Piecemeal {
+    pub fn name(segment: impl std::fmt::Display, bytes: Range<usize>) -> String {
+        match bytes.start {
+            0 => format!("{segment}{START}{:08X}", bytes.end),
+            offset => format!("{segment}{REST}{offset:08X}-{:08X}", bytes.len()),
+        }
+    }
+
+    /// The bytes of its segment that a file holds, if it is such a piece.
+    pub fn range(name: &str) -> Option<Range<usize>> {
+        let suffix = name.get(SEGMENT_NAME_BYTES..)?;
+        let start = suffix.strip_prefix(START).map(|length| ("0", length));
+        let (offset, length) = start.or_else(|| suffix.strip_prefix(REST)?.split_once('-'))?;
+        let [offset, length] =
+            [offset, length].map(|it| u32::from_str_radix(it, 16).ok().map(|it| it as usize));
+        Some(offset?..offset? + length?)
+    }
+
+    /// Whether one of `others` is the whole segment, or a start of it that holds all of this piece.
+    pub fn is_superseded(name: &str, others: &BTreeSet<String>) -> bool {
+        let Some(piece) = Piecemeal::range(name) else { return false };
+        let segment = &name[..SEGMENT_NAME_BYTES];
+        let mut others =
+            others.range(segment.to_owned()..).take_while(|other| other.starts_with(segment));
+        let covers =
+            |other: Range<usize>| other.start == 0 && other.end >= piece.end && other != piece;
+        others.any(|other| other == segment || Piecemeal::range(other).is_some_and(covers))
+    }
+}

@@ -1,0 +1,194 @@
+//! Sends the frames that are needed. Where the second repository has part of a pack, a new revision
+//! takes the place of that, with what it had and what it lacked.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use quietio::BufferPool;
+use store::Prefetched;
+
+use super::{Copier, Report};
+use crate::error::split_damage;
+use crate::expire::read_back;
+use crate::finishing::Finishing;
+use crate::id::PackObject;
+use crate::needs::Needs;
+use crate::pack::{FrameInfo, PackUpload};
+use crate::pack_cache::{Pack, list_packs};
+use crate::{
+    Compression, EncodedFrame, Encoder, Error, FRAME_BYTES, FrameId, FrameReader, PackId, Result,
+    SLOT_BYTES, SlotSet,
+};
+
+struct Transfer {
+    name: PackObject,
+    ours: Arc<Pack>,
+    theirs: Option<(Arc<Pack>, Prefetched)>,
+    /// The revisions that go once this one has been read back.
+    replaced: Vec<PackObject>,
+    frames: BTreeMap<FrameId, Side>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Ours,
+    Theirs,
+    /// Expiries have dropped different slots of it.
+    Both,
+}
+
+struct Worker<'a> {
+    copier: &'a Copier<'a>,
+    readers: [FrameReader<'a>; 2],
+    pool: BufferPool,
+}
+
+impl Copier<'_> {
+    pub(super) fn copy_packs(&self, needs: &Needs, report: &mut Report) -> Result<()> {
+        let (store, marked) = (self.to.store(), self.to.damage_marks()?);
+        let mut revisions = BTreeMap::<PackId, Vec<PackObject>>::new();
+        list_packs(store, None)?
+            .into_keys()
+            .for_each(|it| revisions.entry(it.id).or_default().push(it));
+        self.observer.phase("copying", None);
+        let tasks = needs.packs.iter().flat_map(|(&id, needed)| {
+            match self.plan(id, needed, revisions.get(&id).cloned().unwrap_or_default(), &marked) {
+                Ok(None) => Vec::new(),
+                Ok(Some(transfer)) => {
+                    let transfer = Arc::new(transfer);
+                    transfer
+                        .frames
+                        .keys()
+                        .map(|&id| Ok(((Arc::clone(&transfer), id), FRAME_BYTES as u64)))
+                        .collect()
+                }
+                Err(error) => vec![Err(error)],
+            }
+        });
+        let mut finishing = Finishing::new(self.to.bytes_in_flight());
+        let mut stored = |(_, size)| {
+            (report.packs, report.sent_bytes) = (report.packs + 1, report.sent_bytes + size)
+        };
+        let mut open = None;
+        self.from.run_reading(
+            self.crew,
+            tasks,
+            |(transfer, id)| Vec::from_iter((transfer.frames[id] != Side::Theirs).then_some(*id)),
+            |pool| Worker {
+                copier: self,
+                readers: [self.from, self.to].map(|it| FrameReader::new(it, &pool)),
+                pool,
+            },
+            |worker, (transfer, id)| Ok((worker.take(&transfer, id)?, transfer, id)),
+            |((frame, dropped), transfer, id)| {
+                let window = Arc::clone(self.crew.pacer.window());
+                let start =
+                    || PackUpload::start(store, transfer.name, transfer.ours.index.kind, window);
+                let mut upload = open.take().map_or_else(start, Ok)?;
+                upload.append(id, frame, dropped)?;
+                if transfer.frames.keys().next_back() != Some(&id) {
+                    open = Some(upload);
+                    return Ok(());
+                }
+                finishing.add(upload, &mut stored)?;
+                if !transfer.replaced.is_empty() || marked.contains(&id.pack) {
+                    finishing.drain(&mut stored)?;
+                    read_back(self.to, transfer.name, self.crew)?;
+                    transfer.replaced.iter().try_for_each(|old| store.delete(&old.to_string()))?;
+                    self.to.unmark_damaged(id.pack)?;
+                }
+                Ok::<(), Error>(())
+            },
+        )?;
+        finishing.drain(stored)
+    }
+
+    /// Nothing if the revision that readers take has all that is needed.
+    fn plan(
+        &self,
+        id: PackId,
+        needed: &[SlotSet],
+        replaced: Vec<PackObject>,
+        marked: &BTreeSet<PackId>,
+    ) -> Result<Option<Transfer>> {
+        let lowest = replaced.first().map(|&name| split_damage(Pack::open(self.to.store(), name)));
+        let theirs = lowest.transpose()?.and_then(|opened| opened.ok().flatten());
+        let slots_in = |pack: &Pack, frame| {
+            pack.index.frame(frame).map_or(SlotSet::default(), FrameInfo::slots)
+        };
+        let their_slots =
+            |frame| theirs.as_ref().map_or(SlotSet::default(), |pack| slots_in(pack, frame));
+        let needed =
+            (0..).zip(needed).map(|(ordinal, &slots)| (FrameId { pack: id, ordinal }, slots));
+        let lacking: Vec<_> =
+            needed.filter(|&(frame, slots)| !their_slots(frame).includes(slots)).collect();
+        if lacking.is_empty() && !marked.contains(&id) {
+            return Ok(None);
+        }
+        let ours = self.from.pack(id)?;
+        let covers = |frame| slots_in(&ours, frame).includes(their_slots(frame));
+        let mut frames = BTreeMap::new();
+        for frame in theirs.iter().flat_map(|pack| &pack.index.frames).map(|frame| frame.id) {
+            frames.insert(
+                frame,
+                if marked.contains(&id) && covers(frame) { Side::Ours } else { Side::Theirs },
+            );
+        }
+        for (frame, slots) in lacking {
+            if !slots_in(&ours, frame).includes(slots) {
+                return Err(Error::damaged(id, "lacks slots that a listing names"));
+            }
+            frames.insert(frame, if covers(frame) { Side::Ours } else { Side::Both });
+        }
+        let name = PackObject { id, revision: replaced.last().map_or(0, |it| it.revision + 1) };
+        let theirs = theirs.map(|pack| (Arc::clone(&pack), pack.prefetch()));
+        Ok(Some(Transfer { name, ours, theirs, replaced, frames }))
+    }
+}
+
+impl Worker<'_> {
+    /// With the slots that the frame no longer has.
+    fn take(&mut self, transfer: &Transfer, id: FrameId) -> Result<(EncodedFrame, SlotSet)> {
+        let Transfer { ours, theirs, frames, .. } = transfer;
+        let (keys, [from, to]) = (self.copier.to.store().keys()?, &mut self.readers);
+        let mut buffer = self.pool.take();
+        let taken = match (frames[&id], theirs) {
+            (Side::Theirs, Some((theirs, _))) => to
+                .carry(theirs, id, keys.as_deref(), buffer)
+                .and_then(|it| Ok((it, theirs.index.frame(id)?.dropped))),
+            (Side::Both, Some((theirs, _))) => {
+                let (our_frame, their_frame) = (ours.index.frame(id)?, theirs.index.frame(id)?);
+                let mut digests = Vec::new();
+                for slot in (our_frame.slots() | their_frame.slots()).iter() {
+                    let (reader, pack) = if our_frame.slots().contains(slot) {
+                        (&mut *from, ours)
+                    } else {
+                        (&mut *to, theirs)
+                    };
+                    let (frame, position) = pack.locate(id, slot..slot + 1)?;
+                    let place = &mut buffer[digests.len() * SLOT_BYTES..][..SLOT_BYTES];
+                    place.copy_from_slice(reader.stored_slots(pack, frame, position.clone())?);
+                    digests.extend_from_slice(&frame.digests[position]);
+                }
+                let merged = Encoder::new(Compression::default()).encode(
+                    buffer,
+                    digests,
+                    our_frame.origins.clone(),
+                );
+                Ok((merged, our_frame.dropped & their_frame.dropped))
+            }
+            _ => from
+                .carry(ours, id, keys.as_deref(), buffer)
+                .and_then(|it| Ok((it, ours.index.frame(id)?.dropped))),
+        };
+        match taken {
+            Err(error) if error.is_damage() && self.copier.from.successor(ours)?.is_some() => {
+                Err(Error::refused(
+                    format!("an expiry rewrote {} while it was being copied", id.pack),
+                    "copy again",
+                ))
+            }
+            taken => taken,
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Sends the archived files from the oldest chosen backup on, in order, so that a copy which is cut
+//! short leaves no hole.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use pgformat::Lsn;
+use pgformat::wal::{Segment, parse_history_name, segment_start};
+
+use super::{Copier, Report};
+use crate::{Archive, Decoder, Error, FRAME_BYTES, Piecemeal, Result, Root};
+
+fn names_in(archive: Archive<'_>) -> Result<BTreeSet<String>> {
+    Ok(archive.list()?.into_iter().map(|file| file.name).collect())
+}
+
+impl Copier<'_> {
+    pub(super) fn copy_wal(&self, roots: &[&Root], report: &mut Report) -> Result<()> {
+        let mut starts = BTreeMap::new();
+        for root in roots {
+            let size = root.cluster.wal_segment_size;
+            let start = segment_start(root.wal_ends().0.start, size);
+            let earliest = starts.entry(root.generation).or_insert((start, size));
+            *earliest = (start.min(earliest.0), size);
+        }
+        self.observer.phase("copying the WAL", None);
+        starts.into_iter().try_for_each(|(generation, (start, size))| {
+            self.copy_archive(generation, start, size, report)
+        })
+    }
+
+    fn copy_archive(
+        &self,
+        generation: u32,
+        start: Lsn,
+        size: u32,
+        report: &mut Report,
+    ) -> Result<()> {
+        let (from, to) = (self.from.archive(generation), self.to.archive(generation));
+        let (ours, mut theirs) = (names_in(from)?, names_in(to)?);
+        check_agreement(from, to, ours.intersection(&theirs), size)?;
+        let marks = [from.expiry_marks()?, to.expiry_marks()?].concat();
+        let is_wanted = |name: &&String| {
+            Segment::parse(name, size).is_none_or(|(segment, _)| {
+                let has_expired = marks
+                    .iter()
+                    .any(|it| segment.timeline <= it.highest_timeline && segment.start < it.before);
+                segment.start >= start && !has_expired && !Piecemeal::is_superseded(name, &theirs)
+            })
+        };
+        let mut lacking: Vec<_> = ours.difference(&theirs).filter(is_wanted).cloned().collect();
+        // A timeline's segments mean nothing without its history.
+        lacking.sort_by_key(|name| parse_history_name(name).is_none());
+
+        let tasks = lacking.into_iter().flat_map(|name| match from.open(&name) {
+            // A receiver has replaced it by a longer one.
+            Ok(None) => Vec::new(),
+            Ok(Some(file)) => {
+                let (count, named) = (file.frame_count(), Arc::new((name, file)));
+                (0..count)
+                    .map(|number| Ok(((Arc::clone(&named), number), FRAME_BYTES as u64)))
+                    .collect()
+            }
+            Err(error) => vec![Err(error)],
+        });
+        let (keys, mut frames) = (self.to.store().keys()?, Vec::new());
+        self.crew.run(
+            tasks,
+            |pool| (pool.take(), Decoder::default()),
+            |(scratch, decoder), (named, number)| {
+                Ok::<_, Error>((
+                    named.1.carry_frame(number, keys.as_deref(), decoder, scratch)?,
+                    named,
+                ))
+            },
+            |(frame, named)| {
+                let (name, file) = &*named;
+                frames.push(frame);
+                if frames.len() == file.frame_count() {
+                    if let Some(timeline) = parse_history_name(name) {
+                        from.arrival(timeline)?
+                            .map_or(Ok(()), |time| to.note_arrival(timeline, time))?;
+                    }
+                    to.put(name, &std::mem::take(&mut frames), None, self.crew.pacer.window())?;
+                    (report.wal_files, report.sent_bytes) =
+                        (report.wal_files + 1, report.sent_bytes + file.stored_bytes());
+                    theirs.insert(name.clone());
+                }
+                Ok(())
+            },
+        )?;
+        theirs
+            .iter()
+            .filter(|name| Piecemeal::is_superseded(name, &theirs))
+            .try_for_each(|name| to.delete(name))
+    }
+}
+
+/// Two restores can share a timeline's number. Records name their predecessors, so the last segment
+/// in common stands for those before it.
+fn check_agreement<'a>(
+    from: Archive<'_>,
+    to: Archive<'_>,
+    common: impl Iterator<Item = &'a String>,
+    size: u32,
+) -> Result<()> {
+    let mut compared = BTreeMap::new();
+    for name in common {
+        match (Segment::parse(name, size), parse_history_name(name)) {
+            (Some((segment, "")), _) => _ = compared.insert((segment.timeline, true), name),
+            (_, Some(timeline)) => _ = compared.insert((timeline, false), name),
+            _ => {}
+        }
+    }
+    for name in compared.into_values() {
+        if let Some((ours, theirs)) = from.open(name)?.zip(to.open(name)?)
+            && !ours.frame_digests().eq(theirs.frame_digests())
+        {
+            return Err(Error::refused(
+                format!(
+                    "the second repository has {name} with other contents, so no WAL was copied"
+                ),
+                "two servers have written the same timeline; give each a repository of its own",
+            ));
+        }
+    }
+    Ok(())
+}

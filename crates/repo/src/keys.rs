@@ -1,0 +1,336 @@
+//! An encrypted repository's keys.
+//!
+//! Data keys are wrapped to a key pair of the repository's own, and only that pair is wrapped to
+//! the recipients. So changing them rewrites one record. It also begins a new pair, so that a
+//! recipient who has been removed cannot read what is stored afterwards.
+
+mod files;
+
+use std::path::{Path, PathBuf};
+
+use age::pq;
+use age::secrecy::ExposeSecret;
+pub use files::{Recipient, generate_identity};
+use serde::{Deserialize, Serialize};
+use store::Store;
+
+use self::files::{HostKey, Identity};
+use crate::error::split_damage;
+use crate::objects::Objects;
+use crate::seal::{FrameKey, Secret};
+use crate::{Damage, Digest, Error, Repository, Result, record};
+
+const KEYS: &str = "keys";
+
+/// Where a command looks for keys.
+#[derive(Debug, Clone, Default)]
+pub struct Keyring {
+    pub identity: Option<PathBuf>,
+    pub host_key: Option<PathBuf>,
+    /// Searched for a host key. A new one goes into the first.
+    pub folders: Vec<PathBuf>,
+    /// The identity may be meant for another repository, as in a copy.
+    pub may_not_fit: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    id: String,
+    /// A [`Private`] for each recipient.
+    wrapped: Vec<Hex>,
+    /// A [`Shared`], as metadata.
+    sealed: Hex,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Hex(#[serde(with = "hex")] Vec<u8>);
+
+#[derive(Serialize, Deserialize)]
+struct Private {
+    metadata_key: Secret,
+    /// The repository's own, oldest first.
+    identities: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Shared {
+    /// Of the newest of the repository's own identities.
+    public_key: String,
+    /// Of them all.
+    fingerprints: Vec<Digest>,
+    recipients: Vec<String>,
+}
+
+pub(crate) struct Keys {
+    pub metadata: Secret,
+    id: String,
+    number: u32,
+    shared: Shared,
+    public_key: pq::Recipient,
+    identities: Option<Vec<pq::Identity>>,
+    /// To the other copy of the record.
+    pub damage: Vec<Damage>,
+}
+
+fn names_of(number: u32) -> [String; 2] {
+    [format!("{KEYS}/{number:04}"), format!("{KEYS}/{number:04}.spare")]
+}
+
+fn numbers(store: &dyn Store) -> Result<Vec<u32>> {
+    Ok(store
+        .list(KEYS)?
+        .iter()
+        .filter_map(|it| it.name.trim_end_matches(".spare").parse().ok())
+        .collect())
+}
+
+fn json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("it has only string keys")
+}
+
+/// With the damage to either copy.
+fn read_record(store: &dyn Store, number: u32) -> Result<(Record, Vec<Damage>)> {
+    let (mut found, mut damage) = (None, Vec::new());
+    for name in names_of(number) {
+        let record = record::get_plain(store, &name);
+        match split_damage(
+            record.and_then(|it| it.ok_or_else(|| Error::damaged(name, "is missing"))),
+        )? {
+            Ok(record) => found = found.or(Some(record)),
+            Err(problem) => damage.push(problem),
+        }
+    }
+    let hint = "nothing can be read without it; bring it back from a copy of the repository";
+    let record = found
+        .ok_or_else(|| Error::refused(format!("{}, and so is its spare lost", damage[0]), hint))?;
+    Ok((record, damage))
+}
+
+/// The older records go only once both copies are there.
+fn store_record(store: &dyn Store, number: u32, record: &Record) -> Result<()> {
+    for name in names_of(number) {
+        if !record::put_plain(store, &name, record)? {
+            return Err(Error::refused(
+                "another command has just changed the keys",
+                "run this again",
+            ));
+        }
+    }
+    let older = numbers(store)?.into_iter().filter(|&it| it < number);
+    older.flat_map(names_of).try_for_each(|name| Ok(store.delete(&name)?))
+}
+
+fn make_record(
+    id: &str,
+    number: u32,
+    metadata_key: &Secret,
+    earlier: &[pq::Identity],
+    recipients: &[Recipient],
+) -> Record {
+    let newest = pq::Identity::generate();
+    let all = || earlier.iter().chain([&newest]);
+    let identities = all().map(|it| it.to_string().expose_secret().to_owned()).collect();
+    let private = json(&Private { metadata_key: metadata_key.clone(), identities });
+    let shared = Shared {
+        public_key: newest.to_public().to_string(),
+        fingerprints: all().map(|it| Digest::of(it.to_public().to_string().as_bytes())).collect(),
+        recipients: recipients.iter().map(ToString::to_string).collect(),
+    };
+    Record {
+        id: id.into(),
+        wrapped: recipients.iter().map(|recipient| Hex(recipient.encrypt(&private))).collect(),
+        sealed: Hex(metadata_key.seal_metadata(&names_of(number)[0], json(&shared))),
+    }
+}
+
+impl Keys {
+    /// Nothing if the repository is not encrypted. `place` is where it is, as host keys name that.
+    pub fn load(store: &dyn Store, place: &str, keyring: &Keyring) -> Result<Option<Self>> {
+        let Some(number) = numbers(store)?.into_iter().max() else {
+            return keyring.allow_plain(place).map(|()| None);
+        };
+        let (record, damage) = read_record(store, number)?;
+        let (private, host_key) =
+            (keyring.unwrap(&record)?, keyring.host_key_for(&record.id, place)?);
+        let metadata = host_key.or(private.as_ref().map(|it| it.metadata_key.clone())).ok_or_else(|| {
+            Error::refused(
+                "the repository is encrypted, and this user has no key for it",
+                "give --identity, or the --host-key that `pgquiet init` wrote; `pgquiet keys export` writes another",
+            )
+        })?;
+        let open = || {
+            let shared = metadata.open_metadata(&names_of(number)[0], &record.sealed.0)?;
+            let shared: Shared = serde_json::from_slice(&shared).ok()?;
+            let identities = match &private {
+                Some(private) => Some(
+                    private.identities.iter().map(|it| it.parse().ok()).collect::<Option<_>>()?,
+                ),
+                None => None,
+            };
+            Some((shared.public_key.parse().ok()?, shared, identities))
+        };
+        let (public_key, shared, identities) = open().ok_or_else(|| {
+            let problem = format!("{} was not sealed with this host key", names_of(number)[0]);
+            Error::refused(problem, "check the key's file; if that is right, somebody has replaced the repository's keys")
+        })?;
+        Ok(Some(Keys { metadata, id: record.id, number, shared, public_key, identities, damage }))
+    }
+
+    pub fn can_unwrap(&self) -> bool {
+        self.identities.is_some()
+    }
+
+    pub fn wrap(&self, secret: &Secret) -> FrameKey {
+        let bytes = age::encrypt(&self.public_key, &secret.0).expect("it is written to memory");
+        FrameKey::Wrapped { to: Digest::of(self.shared.public_key.as_bytes()), bytes }
+    }
+
+    pub fn unwrap(&self, key: &FrameKey) -> Option<Secret> {
+        match key {
+            FrameKey::Open(secret) => Some(secret.clone()),
+            FrameKey::Wrapped { to, bytes } => {
+                let position = self.shared.fingerprints.iter().position(|known| known == to)?;
+                let identity = self.identities.as_ref()?.get(position)?;
+                age::decrypt(identity, bytes).ok()?.try_into().ok().map(Secret)
+            }
+        }
+    }
+
+    pub fn knows(&self, key: &FrameKey) -> bool {
+        !matches!(key, FrameKey::Wrapped { to, .. } if !self.shared.fingerprints.contains(to))
+    }
+
+    /// Gives a copy these keys, if it is new or has an earlier state of them.
+    pub fn hand_on(&self, from: &Objects, to: &Objects) -> Result<()> {
+        let is_behind = |theirs: &Keys| {
+            theirs.number < self.number
+                && self.shared.fingerprints.starts_with(&theirs.shared.fingerprints)
+        };
+        if to.is_empty()? || to.keys()?.is_some_and(|theirs| is_behind(&theirs)) {
+            store_record(&**to, self.number, &read_record(&**from, self.number)?.0)?;
+            to.forget_keys();
+        }
+        Ok(())
+    }
+}
+
+impl Keyring {
+    /// Whoever can write to the store must not be able to turn encryption off.
+    fn allow_plain(&self, place: &str) -> Result<()> {
+        let given = self.host_key.clone().or(self.identity.clone().filter(|_| !self.may_not_fit));
+        given.or_else(|| HostKey::made_for(&self.folders, place).pop()).map_or(Ok(()), |key| {
+            Err(Error::refused(
+                format!("there is no encrypted repository at {place}, though the key {key:?} says that there should be"),
+                "check --repo, or create one with `pgquiet init`; to do without encryption, leave that key out or remove it",
+            ))
+        })
+    }
+
+    fn unwrap(&self, record: &Record) -> Result<Option<Private>> {
+        let Some(path) = &self.identity else { return Ok(None) };
+        let identity = Identity::read(path)?;
+        let mut opened = record.wrapped.iter().filter_map(|it| identity.decrypt(&it.0));
+        match opened.find_map(|bytes| serde_json::from_slice(&bytes).ok()) {
+            None if !self.may_not_fit => Err(Error::refused(
+                format!("the identity in {path:?} is not one of this repository's recipients"),
+                "give the right file with --identity; `pgquiet keys list` shows the recipients to a host that has its key",
+            )),
+            private => Ok(private),
+        }
+    }
+
+    fn host_key_for(&self, id: &str, place: &str) -> Result<Option<Secret>> {
+        let by_id =
+            self.folders.iter().map(|folder| HostKey::path_in(folder, id)).find(|it| it.exists());
+        let path = self
+            .host_key
+            .clone()
+            .or(by_id)
+            .or_else(|| HostKey::made_for(&self.folders, place).pop());
+        let Some(path) = path else { return Ok(None) };
+        let key = HostKey::read(&path)?;
+        (key.repository == id).then_some(Some(key.key)).ok_or_else(|| {
+            let hint =
+                "check --repo and --host-key; if the repository was made anew, remove that file";
+            Error::refused(format!("the host key {path:?} is for another repository"), hint)
+        })
+    }
+
+    fn path_for_new_key(&self, id: &str) -> Result<PathBuf> {
+        let usual = self.folders.first().map(|folder| HostKey::path_in(folder, id));
+        let homeless = || {
+            Error::refused(
+                "there is no home folder for the host key",
+                "name a file with --host-key",
+            )
+        };
+        self.host_key.clone().or(usual).ok_or_else(homeless)
+    }
+}
+
+impl Repository {
+    /// Creates an encrypted repository, and returns where its host key is.
+    pub fn init(&self, recipients: &[Recipient]) -> Result<PathBuf> {
+        let store = self.store();
+        if !store.is_empty()? {
+            let hint = "name an empty place; `pgquiet copy` can then bring the backups of another repository there";
+            return Err(Error::refused(format!("{} is not empty", store.location()), hint));
+        }
+        let (id, key) = (hex::encode(&Secret::generate().0[..8]), Secret::generate());
+        let (path, record) =
+            (store.keyring.path_for_new_key(&id)?, make_record(&id, 1, &key, &[], recipients));
+        HostKey { repository: id, made_for: store.place.clone(), key }.write(&path)?;
+        // What a failed write has stored, the identity can still open.
+        store_record(&**store, 1, &record).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
+        store.forget_keys();
+        self.ensure_header().map(|()| path)
+    }
+
+    fn required_keys(&self) -> Result<std::sync::Arc<Keys>> {
+        self.check_header()?;
+        self.store().keys()?.ok_or_else(|| {
+            let hint = "make one that is with `pgquiet init`, and fill it with `pgquiet copy`";
+            Error::refused("the repository is not encrypted", hint)
+        })
+    }
+
+    pub fn is_encrypted(&self) -> Result<bool> {
+        Ok(self.store().keys()?.is_some())
+    }
+
+    /// False for an encrypted repository that was opened with its host key alone.
+    pub fn can_read_data(&self) -> Result<bool> {
+        Ok(self.store().keys()?.is_none_or(|keys| keys.can_unwrap()))
+    }
+
+    pub fn require_identity(&self) -> Result<()> {
+        self.can_read_data()?.then_some(()).ok_or(Error::Locked)
+    }
+
+    pub fn recipients(&self) -> Result<Vec<String>> {
+        Ok(self.required_keys()?.shared.recipients.clone())
+    }
+
+    pub fn set_recipients(&self, recipients: &[Recipient]) -> Result<()> {
+        let keys = self.required_keys()?;
+        let (earlier, number) = (keys.identities.as_ref().ok_or(Error::Locked)?, keys.number + 1);
+        store_record(
+            &**self.store(),
+            number,
+            &make_record(&keys.id, number, &keys.metadata, earlier, recipients),
+        )
+    }
+
+    /// Returns where it is.
+    pub fn export_host_key(&self, path: Option<&Path>) -> Result<PathBuf> {
+        let (keys, store) = (self.required_keys()?, self.store());
+        let keyring = Keyring { host_key: path.map(Path::to_owned), ..store.keyring.clone() };
+        let path = keyring.path_for_new_key(&keys.id)?;
+        let key = HostKey {
+            repository: keys.id.clone(),
+            made_for: store.place.clone(),
+            key: keys.metadata.clone(),
+        };
+        key.write(&path).map(|()| path)
+    }
+}

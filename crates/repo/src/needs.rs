@@ -1,0 +1,56 @@
+//! The slots that some backups name, in their listings and their files.
+
+use std::collections::{BTreeMap, HashSet};
+
+use quietio::BufferPool;
+
+use crate::{
+    Blob, Digest, FRAME_SLOTS, FrameId, FrameReader, PackId, Repository, Result, Root, SlotSet,
+};
+
+/// No pack has as many frames; a listing that says otherwise must not make us allocate for them.
+const MOST_FRAMES: usize = 1 << 22;
+
+#[derive(Default)]
+pub(crate) struct Needs {
+    /// For each frame of a pack, by ordinal.
+    pub packs: BTreeMap<PackId, Vec<SlotSet>>,
+    seen_chunks: HashSet<Digest>,
+}
+
+impl Needs {
+    pub fn add(&mut self, repository: &Repository, root: &Root) -> Result<()> {
+        let mut reader = FrameReader::new(repository, &BufferPool::new(1));
+        for listing in root.listings.all() {
+            self.need_blob(listing);
+            let mut chunks = repository.chunks(listing)?;
+            chunks.iter().for_each(|chunk| self.need_blob(chunk));
+            chunks.retain(|chunk| self.seen_chunks.insert(chunk.digest));
+            let _fetched = repository.prefetch_chunks(&chunks);
+            for chunk in chunks {
+                for entry in chunk.entries(&mut reader)? {
+                    let stored = entry.extents().iter().filter_map(|extent| extent.stored());
+                    stored.for_each(|(frame, slots)| self.need(frame, SlotSet::of(slots)));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn need_blob(&mut self, blob: &Blob) {
+        let mut slots_left = blob.length.div_ceil(crate::SLOT_BYTES as u64) as usize;
+        for &frame in &blob.frames {
+            self.need(frame, SlotSet::of(0..slots_left));
+            slots_left = slots_left.saturating_sub(FRAME_SLOTS);
+        }
+    }
+
+    fn need(&mut self, frame: FrameId, slots: SlotSet) {
+        let (frames, ordinal) =
+            (self.packs.entry(frame.pack).or_default(), (frame.ordinal as usize).min(MOST_FRAMES));
+        if frames.len() <= ordinal {
+            frames.resize(ordinal + 1, SlotSet::default());
+        }
+        frames[ordinal] |= slots;
+    }
+}

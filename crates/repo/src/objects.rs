@@ -1,0 +1,64 @@
+//! A store, with the keys that seal what goes into it.
+
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
+
+use store::Store;
+
+use crate::Result;
+use crate::keys::{Keyring, Keys};
+
+const MOST_REQUESTS_AT_ONCE: usize = 16;
+
+pub(crate) struct Objects {
+    store: Box<dyn Store>,
+    /// The same from any working directory.
+    pub place: String,
+    pub keyring: Keyring,
+    /// Nothing until they have been looked for.
+    keys: Mutex<Option<Option<Arc<Keys>>>>,
+}
+
+impl Deref for Objects {
+    type Target = dyn Store;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.store
+    }
+}
+
+impl Objects {
+    pub fn new(store: Box<dyn Store>, place: String, keyring: Keyring) -> Self {
+        Objects { store, place, keyring, keys: Mutex::default() }
+    }
+
+    /// Nothing if the repository is not encrypted.
+    pub fn keys(&self) -> Result<Option<Arc<Keys>>> {
+        let mut known = self.keys.lock().expect("no holder panics");
+        if known.is_none() {
+            *known = Some(Keys::load(&*self.store, &self.place, &self.keyring)?.map(Arc::new));
+        }
+        Ok(known.clone().flatten())
+    }
+
+    pub fn forget_keys(&self) {
+        *self.keys.lock().expect("no holder panics") = None;
+    }
+
+    /// Maps in order. Where each step waits for a network, several run at once.
+    pub fn each<I: Sync, T: Send>(&self, items: &[I], step: impl Fn(&I) -> T + Sync) -> Vec<T> {
+        if !self.is_remote() || items.len() < 2 {
+            return items.iter().map(step).collect();
+        }
+        std::thread::scope(|scope| {
+            let shares = items.chunks(items.len().div_ceil(MOST_REQUESTS_AT_ONCE));
+            let threads: Vec<_> = shares
+                .map(|share| scope.spawn(|| share.iter().map(&step).collect::<Vec<_>>()))
+                .collect();
+            threads
+                .into_iter()
+                .flat_map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
+        })
+    }
+}

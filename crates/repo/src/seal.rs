@@ -1,0 +1,197 @@
+//! Authenticated encryption, with AES-256-GCM throughout.
+//!
+//! Each upload seals its frames under a fresh key, with the frame's number as the nonce. The keys,
+//! tags and digests go into the object's index, which is sealed as metadata is. So a host with only
+//! the metadata key can check a frame and carry it to another object, but cannot open it.
+
+use std::sync::{Arc, OnceLock};
+
+use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::keys::Keys;
+use crate::{Digest, Error, Result};
+
+pub(crate) const FORGED: &str = "fails authentication, so it was changed or is another's";
+const SALT_BYTES: usize = 32;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Secret(#[serde(with = "hex")] pub [u8; 32]);
+
+fn random<const BYTES: usize>() -> [u8; BYTES] {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes).expect("the kernel supplies random numbers");
+    bytes
+}
+
+fn nonce(number: u32) -> Nonce {
+    let mut bytes = [0; 12];
+    bytes[..4].copy_from_slice(&number.to_le_bytes());
+    Nonce::assume_unique_for_key(bytes)
+}
+
+impl Secret {
+    pub fn generate() -> Self {
+        Secret(random())
+    }
+
+    fn cipher(&self) -> LessSafeKey {
+        LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &self.0).expect("it has the right length"))
+    }
+
+    /// A key for one message, so that no count of messages can repeat a nonce.
+    fn salted(&self, salt: &[u8]) -> LessSafeKey {
+        Secret(blake3::keyed_hash(&self.0, salt).into()).cipher()
+    }
+
+    pub fn seal_metadata(&self, name: &str, mut bytes: Vec<u8>) -> Vec<u8> {
+        let salt = random::<SALT_BYTES>();
+        (self.salted(&salt).seal_in_place_append_tag(nonce(0), Aad::from(name), &mut bytes))
+            .expect("metadata is far below the cipher's limit");
+        [&salt, &bytes[..]].concat()
+    }
+
+    /// Nothing unless it was sealed with this key, under this name.
+    pub fn open_metadata(&self, name: &str, sealed: &[u8]) -> Option<Vec<u8>> {
+        let (salt, rest) = sealed.split_at_checked(SALT_BYTES)?;
+        let mut bytes = rest.to_vec();
+        let length =
+            self.salted(salt).open_in_place(nonce(0), Aad::from(name), &mut bytes).ok()?.len();
+        bytes.truncate(length);
+        Some(bytes)
+    }
+}
+
+/// The order of the variants is part of the format.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum FrameKey {
+    /// For listings and history files, which the host must read.
+    Open(Secret),
+    /// To the repository's own key pair with this fingerprint.
+    Wrapped { to: Digest, bytes: Vec<u8> },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct FrameSeal {
+    key: u32,
+    tag: [u8; 16],
+    /// Of the sealed bytes.
+    digest: Digest,
+}
+
+/// What the index of a sealed object has besides the usual.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Seals {
+    unix_seconds: i64,
+    keys: Vec<FrameKey>,
+    /// In the order of the index's frames.
+    frames: Vec<FrameSeal>,
+}
+
+/// Goes with a frame that is copied without being opened.
+pub(crate) struct CarriedSeal(FrameKey, FrameSeal);
+
+pub(crate) struct Sealer {
+    pub keys: Arc<Keys>,
+    pub name: String,
+    pub seals: Seals,
+    is_data: bool,
+    own_key: Option<(u32, LessSafeKey)>,
+}
+
+impl Sealer {
+    pub fn new(keys: Arc<Keys>, name: String, is_data: bool) -> Self {
+        let seals = Seals {
+            unix_seconds: Timestamp::now().as_second() + 1,
+            keys: Vec::new(),
+            frames: Vec::new(),
+        };
+        Sealer { keys, name, seals, is_data, own_key: None }
+    }
+
+    /// No `number` may come twice.
+    pub fn add(&mut self, number: u32, bytes: &mut [u8], carried: Option<&CarriedSeal>) {
+        let known = &mut self.seals.keys;
+        if let Some(CarriedSeal(key, seal)) = carried {
+            let position = known.iter().position(|it| it == key).unwrap_or(known.len());
+            known.extend((position == known.len()).then(|| key.clone()));
+            return self.seals.frames.push(FrameSeal { key: position as u32, ..*seal });
+        }
+        let (key, cipher) = self.own_key.get_or_insert_with(|| {
+            let secret = Secret::generate();
+            known.push(if self.is_data {
+                self.keys.wrap(&secret)
+            } else {
+                FrameKey::Open(secret.clone())
+            });
+            (known.len() as u32 - 1, secret.cipher())
+        });
+        let tag = cipher.seal_in_place_separate_tag(nonce(number), Aad::from(&self.name), bytes);
+        let tag = tag.expect("a frame is far below the cipher's limit").as_ref().try_into();
+        self.seals.frames.push(FrameSeal {
+            key: *key,
+            tag: tag.expect("it has 16 bytes"),
+            digest: Digest::of(bytes),
+        });
+    }
+}
+
+/// The seals of an object that is being read. A `position` counts its frames from zero.
+pub(crate) struct Sealed {
+    keys: Arc<Keys>,
+    name: String,
+    seals: Seals,
+    ciphers: Vec<OnceLock<Option<LessSafeKey>>>,
+}
+
+impl Sealed {
+    pub fn new(keys: Arc<Keys>, name: &str, seals: Seals) -> Self {
+        let ciphers = seals.keys.iter().map(|_| OnceLock::new()).collect();
+        Sealed { keys, name: name.into(), seals, ciphers }
+    }
+
+    pub fn covers(&self, frames: usize) -> bool {
+        let Seals { keys, frames: seals, .. } = &self.seals;
+        seals.len() == frames && seals.iter().all(|seal| (seal.key as usize) < keys.len())
+    }
+
+    /// By the writer's clock, rounded up.
+    pub fn time(&self) -> Option<Timestamp> {
+        Timestamp::from_second(self.seals.unix_seconds).ok()
+    }
+
+    fn key_of(&self, position: usize) -> &FrameKey {
+        &self.seals.keys[self.seals.frames[position].key as usize]
+    }
+
+    pub fn can_open(&self, position: usize) -> bool {
+        matches!(self.key_of(position), FrameKey::Open(_)) || self.keys.can_unwrap()
+    }
+
+    pub fn is_intact(&self, position: usize, bytes: &[u8]) -> bool {
+        Digest::of(bytes) == self.seals.frames[position].digest
+    }
+
+    /// Nothing if the readers of a repository with those keys could not open the frame.
+    pub fn carry(&self, position: usize, into: &Keys) -> Option<CarriedSeal> {
+        let key = self.key_of(position);
+        into.knows(key).then(|| CarriedSeal(key.clone(), self.seals.frames[position]))
+    }
+
+    /// Decrypts in place, and returns whether the bytes were authentic.
+    pub fn open(&self, position: usize, number: u32, bytes: &mut [u8]) -> Result<bool> {
+        if !self.can_open(position) {
+            return Err(Error::Locked);
+        }
+        let seal = &self.seals.frames[position];
+        let unwrap = || Some(self.keys.unwrap(self.key_of(position))?.cipher());
+        let cipher = self.ciphers[seal.key as usize].get_or_init(unwrap).as_ref().ok_or_else(|| {
+            let hint = "if the recipients have just changed, run this again; otherwise bring back the newest records under keys/";
+            Error::refused(format!("{} is sealed to a key that the repository does not have", self.name), hint)
+        })?;
+        Ok(cipher
+            .open_in_place_separate_tag(nonce(number), Aad::from(&self.name), &seal.tag, bytes)
+            .is_ok())
+    }
+}

@@ -1,0 +1,162 @@
+//! A store's URL. It holds no secret, so it may be printed and written into a configuration.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use object_store::path::Path;
+use url::{Url, form_urlencoded};
+
+const DEFAULT_PATIENCE_SECONDS: u32 = 120;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Service {
+    S3,
+    Gcs,
+    Azure,
+}
+
+const SCHEMES: [(&str, Service); 3] =
+    [("s3", Service::S3), ("gs", Service::Gcs), ("az", Service::Azure)];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Address {
+    pub service: Service,
+    pub(super) bucket: String,
+    pub(super) prefix: Path,
+    pub(super) endpoint: Option<String>,
+    pub(super) region: Option<String>,
+    pub(super) profile: Option<String>,
+    pub(super) account: Option<String>,
+    /// Only then may the machine's metadata service be asked.
+    pub(super) uses_instance_identity: bool,
+    timeout_seconds: Option<u32>,
+}
+
+impl Address {
+    /// For how long a failing request is tried again.
+    pub(super) fn patience(&self) -> Duration {
+        Duration::from_secs(self.timeout_seconds.unwrap_or(DEFAULT_PATIENCE_SECONDS).into())
+    }
+
+    /// Without the settings.
+    pub fn place(&self) -> String {
+        let (scheme, _) = SCHEMES.iter().find(|it| it.1 == self.service).expect("each has one");
+        format!("{scheme}://{}/{}", self.bucket, self.prefix).trim_end_matches('/').into()
+    }
+
+    fn set(&mut self, name: &str, value: String) -> Result<(), &'static str> {
+        match (name, self.service) {
+            ("endpoint", _) => self.endpoint = Some(endpoint(&value)?),
+            ("region", Service::S3) => self.region = Some(value),
+            ("profile", Service::S3) => self.profile = Some(value),
+            ("account", Service::Azure) => self.account = Some(value),
+            ("credentials", _) if value == "instance" => self.uses_instance_identity = true,
+            ("timeout", _) => {
+                let seconds = value.strip_suffix('s').and_then(|it| it.parse().ok());
+                self.timeout_seconds = Some(
+                    seconds.filter(|&it| it > 0).ok_or("its timeout is in seconds, such as 60s")?,
+                );
+            }
+            _ => {
+                return Err(
+                    "its only settings are endpoint, timeout and credentials=instance, with region and profile \
+                            for s3, and account for az; keys and tokens do not belong in it",
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn endpoint(text: &str) -> Result<String, &'static str> {
+    let is_plain = |url: &Url| {
+        matches!(url.scheme(), "http" | "https")
+            && !url.authority().contains('@')
+            && url.query().is_none()
+    };
+    let url = Url::parse(text).ok().filter(is_plain);
+    let url = url.ok_or("the endpoint must look like https://host:9000, with no user or query")?;
+    Ok(url.as_str().trim_end_matches('/').into())
+}
+
+/// No error quotes the text, in case somebody has put a secret into it.
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (scheme, rest) = text.trim().split_once("://").unwrap_or_default();
+        let service = SCHEMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(scheme));
+        let &(_, service) = service.ok_or("it must begin with s3://, gs:// or az://")?;
+        // As the services' own tools take it: the path is the key itself, with no escapes.
+        let (place, settings) = rest.split_once('?').unwrap_or((rest, ""));
+        let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+        if bucket.is_empty() || !bucket.bytes().all(is_allowed) {
+            return Err(
+                "a bucket's name comes after ://; another host goes in ?endpoint=, and keys in the environment",
+            );
+        }
+        let mut address = Address {
+            service,
+            bucket: bucket.into(),
+            prefix: Path::parse(prefix).map_err(|_| "its path has an empty, . or .. part")?,
+            endpoint: None,
+            region: None,
+            profile: None,
+            account: None,
+            uses_instance_identity: false,
+            timeout_seconds: None,
+        };
+        for (name, value) in form_urlencoded::parse(settings.as_bytes()) {
+            address.set(&name.to_lowercase(), value.into_owned())?;
+        }
+        Ok(address)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let settings = [
+            ("endpoint", self.endpoint.clone()),
+            ("region", self.region.clone()),
+            ("profile", self.profile.clone()),
+            ("account", self.account.clone()),
+            ("credentials", self.uses_instance_identity.then(|| "instance".into())),
+            ("timeout", self.timeout_seconds.map(|seconds| format!("{seconds}s"))),
+        ];
+        let given = settings.into_iter().filter_map(|(name, value)| Some((name, value?)));
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
+        write!(out, "{}{}{query}", self.place(), if query.is_empty() { "" } else { "?" })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_as_typed_prints_as_one_that_means_the_same() {
+        let clean: Address = "s3://b/my db/ü?endpoint=http://h:9000&timeout=5s".parse().unwrap();
+        let typed = " S3://b/my db/ü/?Timeout=5s&endpoint=http://H:9000/&\n";
+        assert_eq!(typed.parse(), Ok(clean.clone()));
+        assert_eq!(clean.to_string().parse(), Ok(clean.clone()));
+        assert_eq!(clean.place(), "s3://b/my db/ü");
+    }
+
+    #[test]
+    fn secrets_and_stray_settings_are_refused() {
+        for text in [
+            "s3://key:secret@b/p",
+            "az://c/p?sv=2024&sig=secret",
+            "s3://b?endpoint=https://key:secret@h",
+            "s3://b?endpoint=h:9000",
+            "gs://b?region=eu",
+            "s3://b/../p",
+            "s3:///p",
+            "https://b/p",
+        ] {
+            assert!(text.parse::<Address>().is_err(), "{text}");
+        }
+    }
+}

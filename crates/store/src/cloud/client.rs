@@ -1,0 +1,289 @@
+//! The requests, as calls that block. No secret leaves this file in an error.
+
+use std::error::Error as _;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::path::Path;
+use object_store::{
+    Attribute, BackoffConfig, ClientOptions, GetOptions, GetRange, GetResult, ObjectStore,
+    ObjectStoreExt, PutMode, PutOptions, PutPayload, RetryConfig,
+};
+use quietio::Interrupt;
+use tokio::runtime::{self, Runtime};
+
+use super::address::{Address, Service};
+use super::credentials::{self, Environment, Refusal, Settings};
+use super::transport::{Connector, Contact, Requests};
+use crate::{Error, Listed, Result};
+
+/// Tells our own write, whose answer was lost, from another writer's.
+const WRITER: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("pgquietwriter"));
+const FIRST_BACKOFF: Duration = Duration::from_millis(50);
+/// The library does not repeat a request whose answer arrives cut short or malformed.
+const MOST_ATTEMPTS: u32 = 5;
+const LONGEST_MESSAGE_CHARACTERS: usize = 400;
+
+type Answer<T> = object_store::Result<T>;
+
+pub(super) struct Client {
+    pub address: Address,
+    store: Box<dyn ObjectStore>,
+    contact: Arc<Contact>,
+    secrets: Vec<String>,
+    /// Absent only while it is dropped.
+    runtime: Option<Runtime>,
+}
+
+/// Part of an object, as it arrived.
+pub(super) struct Fetched {
+    pub object_size: u64,
+    pub range: Range<u64>,
+    pub chunks: Vec<Bytes>,
+}
+
+impl Client {
+    pub fn new(
+        address: &Address,
+        environment: Environment<'_>,
+        requests: Arc<Requests>,
+        interrupt: Interrupt,
+    ) -> Result<Self> {
+        let (mut address, location) = (address.clone(), address.place());
+        let refused = |Refusal { problem, hint }| {
+            let (location, cause) = (location.clone(), io::Error::other(problem));
+            Error { action: "reach", location, cause, hint: Some(hint) }
+        };
+        let settings = credentials::find(&mut address, environment).map_err(refused)?;
+        let secrets = settings.iter().filter(|(name, _)| credentials::SECRETS.contains(name));
+        let secrets: Vec<_> = secrets.map(|(_, value)| value.clone()).collect();
+        let invalid = |problem: String| refused(Refusal { problem, hint: "check the credentials" });
+        let contact = Arc::new(Contact::new(requests, interrupt));
+        let store = connect(&address, settings, &contact)
+            .map_err(|error| invalid(describe(&error, &secrets)))?;
+        let threads = (quietio::default_jobs() / 2).min(8);
+        let runtime =
+            runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+        let runtime = Some(runtime.map_err(|error| invalid(error.to_string()))?);
+        Ok(Client { address, store, contact, secrets, runtime })
+    }
+
+    pub fn runtime(&self) -> &Runtime {
+        self.runtime.as_ref().expect("it has not been dropped")
+    }
+
+    fn path_of(&self, name: &str) -> Path {
+        let whole = format!("{}/{name}", self.address.prefix);
+        Path::parse(&whole).unwrap_or_else(|_| Path::from(whole))
+    }
+
+    pub fn failed(&self, action: &'static str, name: &str, cause: io::Error) -> Error {
+        let hint = match cause.kind() {
+            ErrorKind::PermissionDenied => {
+                "check the credentials, that they may get, put, list and delete there, and this host's clock"
+            }
+            _ => "check that the bucket exists, its region or endpoint, and the network",
+        };
+        let location = format!("{}/{name}", self.address.place());
+        Error { action, location, cause, hint: Some(hint) }
+    }
+
+    pub fn lacks_conditional_writes(&self) -> Error {
+        let cause = io::Error::other(
+            "it does not refuse to overwrite an object when asked to (If-None-Match)",
+        );
+        let hint = "without that, two commands could destroy each other's work; upgrade the store, or use another";
+        Error { hint: Some(hint), ..self.failed("write to", "", cause) }
+    }
+
+    /// Only a read can find an object absent. Any other request then lacks its bucket.
+    fn translate(&self, action: &'static str, name: &str, error: object_store::Error) -> Error {
+        use object_store::Error::*;
+        let message = describe(&error, &self.secrets);
+        let kind = match error {
+            _ if action == "write" && message.contains("NotImplemented") => {
+                return self.lacks_conditional_writes();
+            }
+            NotFound { .. } if action == "read" && !message.contains("NoSuchBucket") => {
+                ErrorKind::NotFound
+            }
+            PermissionDenied { .. } | Unauthenticated { .. } => ErrorKind::PermissionDenied,
+            _ if message.contains("403 Forbidden") => ErrorKind::PermissionDenied,
+            _ => ErrorKind::Other,
+        };
+        self.failed(action, name, io::Error::new(kind, message))
+    }
+
+    async fn persist<T, F: Future<Output = Answer<T>>>(
+        &self,
+        attempt: impl Fn() -> F,
+    ) -> Answer<T> {
+        let began = Instant::now();
+        for number in 1..MOST_ATTEMPTS {
+            match attempt().await {
+                Err(object_store::Error::Generic { source, .. })
+                    if self.contact.is_worth_retrying()
+                        && began.elapsed() < self.address.patience()
+                        && !source.to_string().contains("status code: 4") =>
+                {
+                    tokio::time::sleep(FIRST_BACKOFF * number).await
+                }
+                answer => return answer,
+            }
+        }
+        attempt().await
+    }
+
+    async fn ask_about(&self, path: &Path) -> Answer<GetResult> {
+        self.store.get_opts(path, GetOptions { head: true, ..GetOptions::default() }).await
+    }
+
+    /// Returns the size.
+    pub fn head(&self, name: &str) -> Result<u64> {
+        let path = self.path_of(name);
+        let found = self.runtime().block_on(self.persist(|| self.ask_about(&path)));
+        found.map(|found| found.meta.size).map_err(|error| self.translate("read", name, error))
+    }
+
+    pub async fn get(&self, name: &str, range: GetRange) -> Result<Fetched> {
+        let path = self.path_of(name);
+        let attempt = || async {
+            let options = GetOptions { range: Some(range.clone()), ..GetOptions::default() };
+            let found = self.store.get_opts(&path, options).await?;
+            let (object_size, range) = (found.meta.size, found.range.clone());
+            let chunks: Vec<Bytes> = found.into_stream().try_collect().await?;
+            // A short read would be taken for damage to the object.
+            match chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>()
+                == range.end - range.start
+            {
+                true => Ok(Fetched { object_size, range, chunks }),
+                false => Err(generic("the answer was cut short")),
+            }
+        };
+        self.persist(attempt).await.map_err(|error| self.translate("read", name, error))
+    }
+
+    /// Returns false if the name is taken, by a write with another `token`.
+    pub fn put(&self, name: &str, payload: PutPayload, token: Option<&str>) -> Result<bool> {
+        let path = self.path_of(name);
+        let attributes = token.map(|token| (WRITER, token.to_owned())).into_iter().collect();
+        let options = PutOptions { mode: PutMode::Create, attributes, ..PutOptions::default() };
+        let attempt = || async {
+            use object_store::Error::{AlreadyExists, NotFound, Precondition};
+            match self.store.put_opts(&path, payload.clone(), options.clone()).await {
+                Err(AlreadyExists { .. } | Precondition { .. }) if token.is_none() => Ok(false),
+                Err(AlreadyExists { .. } | Precondition { .. }) => {
+                    match self.ask_about(&path).await {
+                        // S3 also refuses while another write to the name is under way, which may yet fail.
+                        Err(NotFound { .. }) => Err(generic("it conflicts with another write")),
+                        found => Ok(found?.attributes.get(&WRITER).map(AsRef::as_ref) == token),
+                    }
+                }
+                // A success has a tag. Without one, this is an error in disguise.
+                stored => {
+                    stored?.e_tag.map(|_| true).ok_or_else(|| generic("the answer has no ETag"))
+                }
+            }
+        };
+        let stored = self.runtime().block_on(self.persist(attempt));
+        stored.map_err(|error| self.translate("write", name, error))
+    }
+
+    pub fn list(&self, prefix: &str, most: usize) -> Result<Vec<Listed>> {
+        let path = self.path_of(prefix);
+        let attempt = || self.store.list(Some(&path)).take(most).try_collect::<Vec<_>>();
+        let found = self.runtime().block_on(self.persist(attempt));
+        let relative = |object: object_store::ObjectMeta| {
+            let name =
+                object.location.as_ref().strip_prefix(path.as_ref())?.trim_start_matches('/');
+            // Consoles make an empty object to stand for a folder.
+            (!name.is_empty()).then(|| Listed { name: name.into(), size: object.size })
+        };
+        let found = found.map_err(|error| self.translate("list", prefix, error))?;
+        Ok(found.into_iter().filter_map(relative).collect())
+    }
+
+    pub fn delete(&self, name: &str) -> Result<()> {
+        let path = self.path_of(name);
+        match self.runtime().block_on(self.persist(|| self.store.delete(&path))) {
+            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
+            Err(error) => Err(self.translate("delete", name, error)),
+        }
+    }
+}
+
+impl Drop for Client {
+    /// The last holder may be one of the runtime's own tasks, which must not wait for itself.
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+fn generic(problem: &'static str) -> object_store::Error {
+    object_store::Error::Generic { store: "object store", source: problem.into() }
+}
+
+fn connect(
+    address: &Address,
+    settings: Settings,
+    contact: &Arc<Contact>,
+) -> Answer<Box<dyn ObjectStore>> {
+    let patience = address.patience();
+    let is_plain = address.endpoint.as_ref().is_some_and(|it| it.starts_with("http:"));
+    // The wait for an answer includes sending the object.
+    let options = ClientOptions::new()
+        .with_allow_http(is_plain)
+        .with_timeout_disabled()
+        .with_read_timeout(patience / 2);
+    let backoff = BackoffConfig {
+        init_backoff: FIRST_BACKOFF,
+        max_backoff: Duration::from_secs(5),
+        base: 2.0,
+    };
+    let retry = RetryConfig { backoff, max_retries: usize::MAX, retry_timeout: patience };
+    macro_rules! build {
+        ($builder:expr) => {{
+            let mut builder = $builder.with_client_options(options).with_retry(retry);
+            for (name, value) in settings {
+                builder = builder.with_config(name.parse()?, value);
+            }
+            Box::new(builder.with_http_connector(Connector(Arc::clone(contact))).build()?)
+        }};
+    }
+    let bucket = &address.bucket;
+    Ok(match address.service {
+        Service::S3 => {
+            build!(AmazonS3Builder::new().with_bucket_name(bucket).with_disable_bulk_delete(true))
+        }
+        Service::Gcs => build!(GoogleCloudStorageBuilder::new().with_bucket_name(bucket)),
+        Service::Azure => build!(MicrosoftAzureBuilder::new().with_container_name(bucket)),
+    })
+}
+
+/// Of a service's answer it keeps only the code and the message: the rest may repeat the request,
+/// with its token.
+fn describe(error: &object_store::Error, secrets: &[String]) -> String {
+    let mut text = error.to_string();
+    let deepest = std::iter::successors(error.source(), |&it| it.source()).last();
+    text.extend(deepest.map(|it| format!(": {it}")).filter(|it| !text.contains(&it[2..])));
+    let element = |name: &str| text.split_once(&format!("<{name}>"))?.1.split(['<', '\n']).next();
+    let start = text.find("Server returned").or(text.find("HTTP error")).unwrap_or(0);
+    let mut message = text[start..].split('<').next().unwrap_or_default().trim().to_owned();
+    message.extend(
+        element("Code").map(|code| format!(" {code}: {}", element("Message").unwrap_or_default())),
+    );
+    let hidden =
+        secrets.iter().fold(message, |message, secret| message.replace(secret, "[hidden]"));
+    hidden
+        .chars()
+        .map(|it| if it.is_control() { ' ' } else { it })
+        .take(LONGEST_MESSAGE_CHARACTERS)
+        .collect()
+}

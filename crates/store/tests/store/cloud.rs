@@ -1,0 +1,160 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use quietio::Interrupt;
+use store::{CloudStore, Store};
+use testkit::{Fate, HttpProxy, ObjectServer};
+
+use crate::contract::{contents, noise};
+
+fn connect(url: &str, variables: &[(&str, &str)]) -> CloudStore {
+    let environment =
+        |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
+    CloudStore::new(&url.parse().unwrap(), &environment, Arc::default(), Interrupt::default())
+        .unwrap()
+}
+
+fn behind_proxy(server: &ObjectServer, settings: &str) -> (CloudStore, HttpProxy) {
+    let proxy = HttpProxy::to(server.port());
+    (connect(&(server.url("a folder/ü", proxy.port()) + settings), &server.credentials()), proxy)
+}
+
+/// Servers take seconds to start, so each check gets a folder of its own in one.
+fn keeps_the_contract(server: &ObjectServer) {
+    let proxy = HttpProxy::to(server.port());
+    proxy.fail_every(5);
+    for (name, check) in crate::contract::CHECKS {
+        println!("{name}");
+        check(&connect(
+            &server.url(&format!("it's a+b%20/{name}"), server.port()),
+            &server.credentials(),
+        ));
+        check(&connect(
+            &server.url(&format!("failing/{name}"), proxy.port()),
+            &server.credentials(),
+        ));
+    }
+}
+
+#[test]
+fn minio_keeps_the_contract_even_when_a_fifth_of_the_requests_fail() {
+    keeps_the_contract(&ObjectServer::minio());
+}
+
+#[test]
+fn azurite_keeps_the_contract_even_when_a_fifth_of_the_requests_fail() {
+    keeps_the_contract(&ObjectServer::azurite());
+}
+
+fn once(proxy: &HttpProxy, request: &'static str, fate: Fate) {
+    let has_struck = AtomicBool::new(false);
+    proxy.decide(move |_, line| {
+        if line.contains(request) && !has_struck.swap(true, Ordering::SeqCst) {
+            fate
+        } else {
+            Fate::Served
+        }
+    });
+}
+
+#[test]
+fn a_write_is_stored_once_whatever_becomes_of_its_first_attempt() {
+    let server = ObjectServer::minio();
+    let (store, proxy) = behind_proxy(&server, "&timeout=4s");
+    let in_disguise = Fate::Answered("200 OK", "<Error><Code>InternalError</Code></Error>");
+    let conflict =
+        Fate::Answered("409 Conflict", "<Error><Code>ConditionalRequestConflict</Code></Error>");
+    for (number, fate) in
+        Fate::PASSING.into_iter().chain([in_disguise, conflict, Fate::Stalled]).enumerate()
+    {
+        let name = format!("written{number}");
+        once(&proxy, "/written", fate);
+        assert!(store.put_if_absent(&name, b"first").unwrap(), "{fate:?}");
+        once(&proxy, "/written", fate);
+        assert!(!store.put_if_absent(&name, b"first").unwrap(), "{fate:?}");
+        assert_eq!(contents(&store, &name).unwrap(), b"first");
+    }
+}
+
+#[test]
+fn a_store_that_keeps_failing_gives_an_error_and_never_an_absence() {
+    let server = ObjectServer::minio();
+    let (store, proxy) = behind_proxy(&server, "&timeout=1s");
+    store.put_if_absent("a/b", b"1").unwrap();
+    let no_bucket = Fate::Answered("404 Not Found", "<Error><Code>NoSuchBucket</Code></Error>");
+    for fate in [Fate::PASSING[0], Fate::Dropped, no_bucket] {
+        proxy.decide(move |_, _| fate);
+        let errors =
+            [store.open("a/b").err(), store.list("a").err(), store.put_if_absent("c", b"").err()];
+        assert!(
+            errors.iter().all(|error| error.as_ref().is_some_and(|it| !it.is_absent())),
+            "{errors:?}"
+        );
+    }
+}
+
+#[test]
+fn a_store_without_conditional_writes_gets_no_object() {
+    let server = ObjectServer::minio();
+    for fate in [
+        Fate::Answered("200 OK\r\nETag: \"overwritten\"", ""),
+        Fate::Answered("501 Not Implemented", "<Error><Code>NotImplemented</Code></Error>"),
+    ] {
+        let (store, proxy) = behind_proxy(&server, "");
+        proxy.decide(move |_, line| if line.contains("trial") { fate } else { Fate::Served });
+        let error = store.put_if_absent("a", b"1").unwrap_err().to_string();
+        assert!(error.contains("does not refuse to overwrite"), "{error}");
+        assert!(store.is_empty().unwrap());
+    }
+}
+
+#[test]
+fn a_listing_of_several_pages_is_whole_though_one_is_cut_short() {
+    let server = ObjectServer::minio();
+    let (store, proxy) = behind_proxy(&server, "");
+    let names: Vec<_> = (0..1010).map(|number| format!("{number:04}")).collect();
+    std::thread::scope(|scope| {
+        for share in names.chunks(200) {
+            scope.spawn(|| {
+                share.iter().for_each(|name| {
+                    assert!(store.put_if_absent(&format!("a/{name}"), b"").unwrap())
+                })
+            });
+        }
+    });
+    once(&proxy, "continuation-token", Fate::CutShort);
+    let before = proxy.requests();
+    assert!(store.list("a").unwrap().into_iter().map(|object| object.name).eq(names));
+    assert!(proxy.requests() - before > 2);
+}
+
+#[test]
+fn a_prefetched_range_takes_few_requests_however_it_is_read() {
+    let server = ObjectServer::minio();
+    let ((store, proxy), bytes) = (behind_proxy(&server, ""), noise(12 << 20));
+    store.put_if_absent("a", &bytes).unwrap();
+    let before = proxy.requests();
+    let object = store.open("a").unwrap();
+    let _fetched = object.prefetch(0..object.size());
+    for (offset, expected) in (0..).step_by(70_001).zip(bytes.chunks(70_001)) {
+        assert!(object.read(offset, expected.len()).unwrap() == expected);
+    }
+    assert_eq!(proxy.requests() - before, 3);
+}
+
+#[test]
+fn a_refusal_names_its_cause_and_no_secret() {
+    let server = ObjectServer::minio();
+    let (proxy, [name, (variable, _)]) = (HttpProxy::to(server.port()), server.credentials());
+    let store = connect(&server.url("a", proxy.port()), &[name, (variable, "wrong-secret")]);
+    let refusal = store.open("a").err().unwrap().to_string();
+    assert!(
+        refusal.contains("SignatureDoesNotMatch") && refusal.contains("check the credentials"),
+        "{refusal}"
+    );
+
+    let talkative = "<Error><Code>Odd</Code><Message>wrong-secret</Message><CanonicalRequest>token</CanonicalRequest></Error>";
+    proxy.decide(move |_, _| Fate::Answered("403 Forbidden", talkative));
+    let refusal = store.list("a").unwrap_err().to_string();
+    assert!(refusal.contains("Odd: [hidden]") && !refusal.contains("token"), "{refusal}");
+}

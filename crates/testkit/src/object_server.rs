@@ -1,0 +1,155 @@
+//! Real object stores on loopback, each with one empty bucket and made-up keys.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+
+use crate::installation::default_tools_dir;
+use crate::{Cleanup, Run, Scratch, command, wait_until};
+
+/// The one bucket or container.
+pub const BUCKET: &str = "backups";
+const ACCOUNT: &str = "dummyaccount";
+/// Base64, as Azure needs.
+const SECRET: &str = "ZHVtbXlzZWNyZXRkdW1teXNlY3JldA==";
+
+const CREATE_CONTAINER: &str = "
+    const [port, account, secret, name] = process.argv.slice(1);
+    const headers = { 'x-ms-date': new Date().toUTCString(), 'x-ms-version': '2021-12-02' };
+    const lines = Object.entries(headers).map(pair => pair.join(':') + '\\n').join('');
+    const signed = `PUT${'\\n'.repeat(12)}${lines}/${account}/${account}/${name}\\nrestype:container`;
+    const hash = require('crypto').createHmac('sha256', Buffer.from(secret, 'base64')).update(signed);
+    headers.authorization = `SharedKey ${account}:${hash.digest('base64')}`;
+    fetch(`http://127.0.0.1:${port}/${account}/${name}?restype=container`, { method: 'PUT', headers })
+        .then(answer => process.exit(answer.status == 201 ? 0 : 1));";
+
+/// Killed on drop.
+pub struct ObjectServer {
+    is_azure: bool,
+    port: u16,
+    child: Child,
+    killer: Option<Cleanup>,
+    _scratch: Scratch,
+}
+
+fn program(path: &str) -> PathBuf {
+    let path = default_tools_dir().join(path);
+    assert!(path.exists(), "there is no {}; run scripts/test, which installs it", path.display());
+    path
+}
+
+impl ObjectServer {
+    /// MinIO, with its data in a temporary folder.
+    pub fn minio() -> Self {
+        let scratch = Scratch::new();
+        Self::start_minio(&scratch.join("data"), scratch)
+    }
+
+    /// MinIO, with its data in `folder`.
+    pub fn minio_in(folder: &Path) -> Self {
+        Self::start_minio(folder, Scratch::new())
+    }
+
+    fn start_minio(folder: &Path, scratch: Scratch) -> Self {
+        fs::create_dir_all(folder.join(BUCKET)).expect("cannot create the bucket");
+        let mut minio = command(program("minio/bin/minio"));
+        minio.envs([("MINIO_ROOT_USER", ACCOUNT), ("MINIO_ROOT_PASSWORD", SECRET)]);
+        minio.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]).env("HOME", &*scratch);
+        let port = free_port();
+        minio.args(["server", "--address", &format!("127.0.0.1:{port}")]).arg(folder);
+        Self::start(minio, port, false, scratch, "/minio/health/cluster", " 200 ")
+    }
+
+    /// Azurite, with its data in memory.
+    pub fn azurite() -> Self {
+        let (port, node) = (free_port(), || command(program("azurite/bin/node")));
+        let mut azurite = node();
+        azurite
+            .arg(program("azurite/bin/azurite-blob"))
+            .env("AZURITE_ACCOUNTS", format!("{ACCOUNT}:{SECRET}"));
+        azurite.args(["--blobHost", "127.0.0.1", "--blobPort", &port.to_string()]);
+        azurite.args([
+            "--inMemoryPersistence",
+            "--disableTelemetry",
+            "--skipApiVersionCheck",
+            "--silent",
+        ]);
+        let server = Self::start(azurite, port, true, Scratch::new(), "/", "HTTP/");
+        node().args(["-e", CREATE_CONTAINER, &port.to_string(), ACCOUNT, SECRET, BUCKET]).run();
+        server
+    }
+
+    fn start(
+        mut command: Command,
+        port: u16,
+        is_azure: bool,
+        scratch: Scratch,
+        page: &str,
+        ready: &str,
+    ) -> Self {
+        let log = scratch.join("log");
+        let output = File::create(&log).expect("cannot create a log");
+        command
+            .current_dir(&*scratch)
+            .stdout(output.try_clone().expect("it is open"))
+            .stderr(output);
+        let mut child = command.spawn().expect("cannot start an object store");
+        let killer = Some(Cleanup::new(
+            r#"kill -KILL "$1""#,
+            &[&child.id().to_string() as &dyn AsRef<OsStr>],
+        ));
+        wait_until("the object store answers", || {
+            assert!(
+                child.try_wait().is_ok_and(|it| it.is_none()),
+                "it ended: {:?}",
+                fs::read_to_string(&log)
+            );
+            let mut answer = String::new();
+            let _ = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).and_then(|mut socket| {
+                write!(
+                    socket,
+                    "GET {page} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n\r\n"
+                )?;
+                socket.read_to_string(&mut answer)
+            });
+            answer.lines().next().is_some_and(|status| status.contains(ready))
+        });
+        ObjectServer { is_azure, port, child, killer, _scratch: scratch }
+    }
+
+    /// Where it listens.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The URL of a folder in the bucket, by way of `port`.
+    pub fn url(&self, folder: &str, port: u16) -> String {
+        match self.is_azure {
+            true => format!("az://{BUCKET}/{folder}?endpoint=http://127.0.0.1:{port}/{ACCOUNT}"),
+            false => format!("s3://{BUCKET}/{folder}?endpoint=http://127.0.0.1:{port}"),
+        }
+    }
+
+    /// The service's usual variables: the key's name, and then its secret.
+    pub fn credentials(&self) -> [(&'static str, &'static str); 2] {
+        match self.is_azure {
+            true => [("AZURE_STORAGE_ACCOUNT", ACCOUNT), ("AZURE_STORAGE_KEY", SECRET)],
+            false => [("AWS_ACCESS_KEY_ID", ACCOUNT), ("AWS_SECRET_ACCESS_KEY", SECRET)],
+        }
+    }
+}
+
+impl Drop for ObjectServer {
+    fn drop(&mut self) {
+        drop(self.killer.take());
+        let _ = self.child.wait();
+    }
+}
+
+fn free_port() -> u16 {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("cannot listen");
+    listener.local_addr().expect("it is bound").port()
+}
