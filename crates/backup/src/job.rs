@@ -143,9 +143,11 @@ impl<'a> Job<'a> {
         let suspects = std::mem::take(&mut stored.copied.suspects);
         let lineage = Lineage { suspect_files: suspects.files(), ..footing.lineage.clone() };
         let verdict = suspects.judge(&followed.first_touches, ended.lsn, running.handle.server());
-        let shortenings = std::mem::take(&mut followed.shortenings);
+        let changes = std::mem::take(&mut followed.changes);
+        let touched =
+            lineage.last_summary.is_some().then(|| listings.write(&changes)).transpose()?;
         let (comparison, losses) =
-            self.find_losses(&past, &mut running, &stored.copied.census, shortenings)?;
+            self.find_losses(&past, &mut running, &stored.copied.census, changes)?;
         let described = self.describe_source(&mut running, &stored, &ended, &followed, lineage)?;
         let added = self.store_added(&stored.configuration, &ended)?;
         let mut sizes = Sizes {
@@ -177,7 +179,7 @@ impl<'a> Job<'a> {
             compression: self.options.compression.to_string(),
             basis: footing.basis(self.options.finding),
             sizes,
-            listings: Listings { files: stored.listing, added, wal },
+            listings: Listings { files: stored.listing, added, wal, touched },
             corrupt_files: [verdict.corrupt_files, losses].concat(),
         };
         interrupt.check()?;

@@ -11,13 +11,13 @@ use crate::job::Job;
 use crate::{Error, Result};
 
 impl Job<'_> {
-    /// `past` is from before the reading, and `shortenings` from this backup's own WAL.
+    /// `past` is from before the reading, and `changes` from this backup's own WAL.
     pub(crate) fn find_losses(
         &self,
         past: &Past<'_>,
         Running { start, files, handle, .. }: &mut Running,
         census: &Census,
-        shortenings: Changes,
+        changes: Changes,
     ) -> Result<(Option<Comparison>, Vec<CorruptFile>)> {
         let Some(base) = past.newest_before(start.lsn) else { return Ok((None, Vec::new())) };
         let (major, control, crew, observer) =
@@ -35,18 +35,18 @@ impl Job<'_> {
         };
         let mut catalog =
             Catalog::new(handle.server(), files.directory().map(|it| (it, major, *control)));
-        let (comparison, flaws) =
-            match comparer.run(census, |_| true, Some(shortenings), &mut catalog) {
-                Err(check::Error::Interrupted) => return Err(Error::Interrupted),
-                // The backup itself is whole, and may be needed all the more.
-                Err(error) => {
-                    let reason = error.to_string().lines().next().unwrap_or_default().to_owned();
-                    let marks =
-                        base.corrupt_files.iter().filter(|mark| mark.is_lost).cloned().collect();
-                    return Ok((Some(Comparison::NotCompared { reason }), marks));
-                }
-                Ok(outcome) => outcome,
-            };
+        let (comparison, flaws) = match comparer.run(census, |_| true, Some(changes), &mut catalog)
+        {
+            Err(check::Error::Interrupted) => return Err(Error::Interrupted),
+            // The backup itself is whole, and may be needed all the more.
+            Err(error) => {
+                let reason = error.to_string().lines().next().unwrap_or_default().to_owned();
+                let marks =
+                    base.corrupt_files.iter().filter(|mark| mark.is_lost).cloned().collect();
+                return Ok((Some(Comparison::NotCompared { reason }), marks));
+            }
+            Ok(outcome) => outcome,
+        };
         let mark = |flaws: &[Flaw]| {
             let (database, relation) = catalog.names_of(flaws[0].file.relation);
             CorruptFile {

@@ -8,9 +8,9 @@ use pgformat::relation::Fork;
 use pgformat::summary::Changes;
 use quietio::Interrupt;
 use repo::{ClusterIdentity, Lineage, Piece, RawPath, Repository, Root, SLOT_BYTES, SlotSet};
-use source::{Doubt, FileInfo, Shelf, Start};
+use source::{Doubt, FileInfo, Shelf};
 
-use crate::{Result, wal};
+use crate::Result;
 
 pub struct Summaries {
     changes: Changes,
@@ -37,11 +37,14 @@ impl Summaries {
             Ok(changes) => changes,
             Err(doubt) => return Ok(Err(doubt)),
         };
-        match Self::add_wal_of(shelf.start, parent, &mut changes, repository, interrupt) {
-            Err(error) if error.is_damage() => {
-                return Ok(Err("that backup's WAL is damaged".into()));
+        // The server may have been rolled back to a snapshot from the middle of the parent's run. The
+        // parent then holds changes that never happened, and only its own WAL named them.
+        let touched = parent.listings.touched.as_ref().map(|blob| repository.read_blob(blob));
+        match repo::split_damage(touched.transpose())? {
+            Ok(Some(touched)) => changes.add(touched),
+            _ => {
+                return Ok(Err("that backup's list of the pages in its WAL cannot be read".into()));
             }
-            outcome => outcome?,
         }
         let corrupt = parent.corrupt_files.iter().map(|file| &file.path);
         Ok(Ok(Summaries {
@@ -79,24 +82,6 @@ impl Summaries {
             "the server does not have the one that it had when that backup was taken"
         } else {
             return None;
-        })
-    }
-
-    /// The server may have been rolled back to a snapshot from the middle of the parent's run. The
-    /// parent then holds changes that never happened, and only its own WAL names them.
-    fn add_wal_of(
-        start: Start,
-        parent: &Root,
-        changes: &mut Changes,
-        repository: &Repository,
-        interrupt: &Interrupt,
-    ) -> Result<()> {
-        let (first, last) = parent.wal_ends();
-        let entries =
-            repository.entries(&parent.listings.wal)?.collect::<repo::Result<Vec<_>>>()?;
-        let start = Start { lsn: first.start, ..start };
-        wal::replay(&entries, repository, start, last.end, interrupt, |record| {
-            changes.add_record(record)
         })
     }
 

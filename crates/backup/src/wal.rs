@@ -1,9 +1,6 @@
 //! A backup's own WAL in the repository.
 
-use pgformat::Lsn;
-use pgformat::wal::{self, Record, WalReader};
-use quietio::Interrupt;
-use repo::{Entry, Extent, FRAME_BYTES, Repository, SLOT_BYTES};
+use repo::{Entry, Extent, FRAME_BYTES, SLOT_BYTES};
 use source::{Start, WalSink};
 
 use crate::added::{self, MemoryStorer};
@@ -82,23 +79,4 @@ impl WalSink for WalStorer<'_> {
         self.segments += 1;
         Ok(())
     }
-}
-
-/// Reads the records of a backup's WAL, whose listing has these `entries`.
-pub fn replay(
-    entries: &[Entry],
-    repository: &Repository,
-    start: Start,
-    stop: Lsn,
-    interrupt: &Interrupt,
-    mut visit: impl FnMut(&Record<'_>),
-) -> Result<()> {
-    let mut reader = WalReader::new(start.major, &start.control, start.lsn);
-    let segment_size = start.control.wal_segment_size;
-    let length = stop.0.saturating_sub(wal::segment_start(start.lsn, segment_size).0);
-    repository.read_own_wal(entries, segment_size, length, |bytes| {
-        interrupt.check()?;
-        let fed = reader.feed(bytes, &mut visit);
-        Ok(fed.map_err(|error| cluster::Error::DamagedWal(error.to_string()))?)
-    })
 }

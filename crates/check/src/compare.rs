@@ -19,7 +19,7 @@ use pgformat::relation::{Fork, RelationFile};
 use pgformat::summary::Changes;
 use pgformat::{Lsn, Major, page};
 use quietio::{Crew, Observer};
-use repo::{BackupId, Entry, RawPath, Root};
+use repo::{BackupId, Digest, Entry, RawPath, Root, SLOT_BYTES};
 use roaring::RoaringBitmap;
 use source::Files;
 
@@ -174,6 +174,20 @@ impl Comparer<'_> {
         let mut lost = &lack.pages & &lack.known;
         if lost == lack.pages {
             return Ok(lost);
+        }
+        let is_older = self.base.wal_ends().1.end <= self.settled;
+        if is_older && !self.past.can_be_read() && self.control.block_size as usize == SLOT_BYTES {
+            let (mut pages, first) = (lack.pages.clone(), self.first_block(lack.file));
+            let unused = |index| {
+                page::unused(
+                    SLOT_BYTES as u16,
+                    first.wrapping_add(index),
+                    self.base.source.data_checksums,
+                )
+            };
+            held.drop_zeros(entry, &mut pages)?;
+            held.drop_those(entry, &mut pages, |index| Digest::of(&unused(index)))?;
+            return Ok(lost | pages);
         }
         held.visit(entry, &lack.pages, |index, bytes| {
             let is_unused = page::lsn(bytes) == Lsn(0) && page::is_empty(bytes);

@@ -92,6 +92,21 @@ pub fn is_empty(page: &[u8]) -> bool {
         .is_none_or(|header| usize::from(u16_at(header, LOWER_OFFSET)) <= HEADER_BYTES)
 }
 
+/// A heap page as the server prepares it, unlogged, before any row.
+pub fn unused(page_bytes: u16, block: u32, checksums: bool) -> Vec<u8> {
+    let mut page = vec![0; page_bytes.into()];
+    let set = |page: &mut [u8], offset: usize, value: u16| {
+        page[offset..offset + 2].copy_from_slice(&value.to_ne_bytes())
+    };
+    set(&mut page, LOWER_OFFSET, HEADER_BYTES as u16);
+    set(&mut page, UPPER_OFFSET, page_bytes);
+    set(&mut page, SPECIAL_OFFSET, page_bytes);
+    set(&mut page, SIZE_AND_VERSION_OFFSET, page_bytes | LAYOUT_VERSION as u16);
+    let sum = if checksums { checksum(&page, block) } else { 0 };
+    set(&mut page, CHECKSUM_OFFSET, sum);
+    page
+}
+
 /// The checksum that the header holds.
 pub fn stored_checksum(page: &[u8]) -> u16 {
     page.first_chunk::<HEADER_BYTES>().map_or(0, |header| u16_at(header, CHECKSUM_OFFSET))

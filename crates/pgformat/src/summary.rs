@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use roaring::RoaringBitmap;
+use serde::{Deserialize, Serialize};
 
 use crate::fields::{Cursor, hexadecimal};
 use crate::relation::{Fork, RelationId};
@@ -40,10 +41,10 @@ impl Name {
 }
 
 /// The changes to main forks. The other forks are not logged fully enough to go by summaries.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Changes(HashMap<RelationId, Changed>);
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Changed {
     /// The shortest that the relation has been.
     limit: u32,
@@ -66,6 +67,14 @@ impl Changes {
             self.of(reference.relation).blocks.insert(reference.block);
         }
         self.add_shortenings(record);
+    }
+
+    pub fn add(&mut self, other: Changes) {
+        for (relation, Changed { limit, blocks }) in other.0 {
+            let changed = self.of(relation);
+            changed.limit = changed.limit.min(limit);
+            changed.blocks |= blocks;
+        }
     }
 
     /// Enough for [`Self::limit`].

@@ -121,6 +121,33 @@ impl Archive<'_> {
         origin: Option<Digest>,
         window: &Arc<WriteWindow>,
     ) -> Result<bool> {
+        self.put_as_of(name, frames, origin, Timestamp::now(), window)
+    }
+
+    pub(crate) fn put_copy(
+        &self,
+        name: &str,
+        frames: &[WalFrame],
+        original: &WalFile,
+        window: &Arc<WriteWindow>,
+    ) -> Result<bool> {
+        self.put_as_of(
+            name,
+            frames,
+            None,
+            original.sealed_at().unwrap_or_else(Timestamp::now),
+            window,
+        )
+    }
+
+    fn put_as_of(
+        &self,
+        name: &str,
+        frames: &[WalFrame],
+        origin: Option<Digest>,
+        time: Timestamp,
+        window: &Arc<WriteWindow>,
+    ) -> Result<bool> {
         let upload = self.repository.store.create(&self.object_of(name), Arc::clone(window))?;
         // Expiry needs the history files, on a host that cannot read the rest.
         let is_data = parse_history_name(name).is_none();
@@ -128,7 +155,7 @@ impl Archive<'_> {
             .repository
             .store
             .keys()?
-            .map(|keys| Sealer::new(keys, self.object_of(name), is_data));
+            .map(|keys| Sealer::new(keys, self.object_of(name), is_data, time));
         file::write(upload, name, frames, origin, sealer)
     }
 

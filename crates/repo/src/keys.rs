@@ -59,6 +59,8 @@ struct Shared {
     /// Of them all.
     fingerprints: Vec<Digest>,
     recipients: Vec<String>,
+    /// Of the record's `wrapped`, so that a host notices when nobody could restore.
+    wrapped: Digest,
 }
 
 pub(crate) struct Keys {
@@ -131,14 +133,17 @@ fn make_record(
     let all = || earlier.iter().chain([&newest]);
     let identities = all().map(|it| it.to_string().expose_secret().to_owned()).collect();
     let private = json(&Private { metadata_key: metadata_key.clone(), identities });
+    let wrapped: Vec<_> =
+        recipients.iter().map(|recipient| Hex(recipient.encrypt(&private))).collect();
     let shared = Shared {
+        wrapped: Digest::of(&json(&wrapped)),
         public_key: newest.to_public().to_string(),
         fingerprints: all().map(|it| Digest::of(it.to_public().to_string().as_bytes())).collect(),
         recipients: recipients.iter().map(ToString::to_string).collect(),
     };
     Record {
         id: id.into(),
-        wrapped: recipients.iter().map(|recipient| Hex(recipient.encrypt(&private))).collect(),
+        wrapped,
         sealed: Hex(metadata_key.seal_metadata(&names_of(number)[0], json(&shared))),
     }
 }
@@ -161,6 +166,7 @@ impl Keys {
         let open = || {
             let shared = metadata.open_metadata(&names_of(number)[0], &record.sealed.0)?;
             let shared: Shared = serde_json::from_slice(&shared).ok()?;
+            (shared.wrapped == Digest::of(&json(&record.wrapped))).then_some(())?;
             let identities = match &private {
                 Some(private) => Some(
                     private.identities.iter().map(|it| it.parse().ok()).collect::<Option<_>>()?,
@@ -209,6 +215,15 @@ impl Keys {
         if to.is_empty()? || to.keys()?.is_some_and(|theirs| is_behind(&theirs)) {
             store_record(&**to, self.number, &read_record(&**from, self.number)?.0)?;
             to.forget_keys();
+        } else if to.keys()?.is_some_and(|it| {
+            !it.damage.is_empty() && it.shared.fingerprints == self.shared.fingerprints
+        }) {
+            // A copy was stopped between the two.
+            record::put_plain(
+                &**to,
+                &names_of(self.number)[1],
+                &read_record(&**from, self.number)?.0,
+            )?;
         }
         Ok(())
     }

@@ -198,7 +198,7 @@ impl<'draft> ListingWriter<'draft> {
         Ok(())
     }
 
-    fn write(&mut self, value: &impl Serialize) -> Result<Blob> {
+    pub fn write(&mut self, value: &impl Serialize) -> Result<Blob> {
         let bytes =
             postcard::to_stdvec(value).expect("a listing has nothing that cannot be encoded");
         let digest = Digest::of(&bytes);
@@ -213,8 +213,12 @@ impl<'draft> ListingWriter<'draft> {
 }
 
 impl Repository {
+    pub fn read_blob<T: DeserializeOwned>(&self, blob: &Blob) -> Result<T> {
+        blob.read(&mut FrameReader::new(self, &BufferPool::new(1)))
+    }
+
     pub(crate) fn chunks(&self, listing: &Blob) -> Result<Vec<Blob>> {
-        listing.read(&mut FrameReader::new(self, &BufferPool::new(1)))
+        self.read_blob(listing)
     }
 
     pub(crate) fn prefetch_chunks(&self, chunks: &[Blob]) -> Vec<store::Prefetched> {
@@ -262,6 +266,9 @@ impl Repository {
             let frames = chunks.iter().chain([listing]).flat_map(|blob| &blob.frames);
             packs.extend(frames.map(|frame| frame.pack));
         }
+        packs.extend(
+            root.listings.touched.iter().flat_map(|blob| &blob.frames).map(|frame| frame.pack),
+        );
         self.visit_entries(root, |entry| match entry {
             Ok(entry) => {
                 let stored = entry.extents().iter().filter_map(|extent| extent.stored());

@@ -21,6 +21,7 @@ pub(crate) struct Needs {
 impl Needs {
     pub fn add(&mut self, repository: &Repository, root: &Root) -> Result<()> {
         let mut reader = FrameReader::new(repository, &BufferPool::new(1));
+        root.listings.touched.iter().for_each(|blob| self.need_blob(blob));
         for listing in root.listings.all() {
             self.need_blob(listing);
             let mut chunks = repository.chunks(listing)?;

@@ -163,9 +163,14 @@ impl PackUpload {
         window: Arc<WriteWindow>,
     ) -> Result<Self> {
         let upload = store.create(&object.to_string(), window)?;
-        let sealer = store
-            .keys()?
-            .map(|keys| Sealer::new(keys, object.id.to_string(), kind != PackKind::Listings));
+        let sealer = store.keys()?.map(|keys| {
+            Sealer::new(
+                keys,
+                object.id.to_string(),
+                kind != PackKind::Listings,
+                jiff::Timestamp::now(),
+            )
+        });
         let alignment =
             if sealer.is_some() { 1 } else { store.clone_alignment().max(SLOT_BYTES as u32) };
         let index = PackIndex { id: object.id, kind, alignment, frames: Vec::new() };

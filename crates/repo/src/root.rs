@@ -106,6 +106,8 @@ pub struct Listings {
     pub added: Blob,
     /// The contents of pg_wal.
     pub wal: Blob,
+    /// The pages that its WAL changes, for a later backup by summaries, which may be unable to read that.
+    pub touched: Option<Blob>,
 }
 
 impl Listings {

@@ -101,9 +101,9 @@ pub(crate) struct Sealer {
 }
 
 impl Sealer {
-    pub fn new(keys: Arc<Keys>, name: String, is_data: bool) -> Self {
+    pub fn new(keys: Arc<Keys>, name: String, is_data: bool, time: Timestamp) -> Self {
         let seals = Seals {
-            unix_seconds: Timestamp::now().as_second() + 1,
+            unix_seconds: time.as_second() + i64::from(time.subsec_nanosecond() > 0),
             keys: Vec::new(),
             frames: Vec::new(),
         };

@@ -134,7 +134,7 @@ pub fn verify(
     })
 }
 
-/// A pack that somebody has put right again loses its mark.
+/// A pack that somebody has put right again loses its mark, unless it could not be decoded here.
 fn update_marks(
     repository: &Repository,
     packs: &BTreeSet<PackId>,
@@ -144,7 +144,7 @@ fn update_marks(
     packs.iter().try_for_each(|&pack| {
         match (findings.0.contains_key(&pack.to_string()), marked.contains(&pack)) {
             (true, false) => repository.mark_damaged(pack),
-            (false, true) => repository.unmark_damaged(pack),
+            (false, true) if repository.can_read_data()? => repository.unmark_damaged(pack),
             _ => Ok(()),
         }
     })

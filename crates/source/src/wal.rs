@@ -68,8 +68,7 @@ pub struct Followed {
     pub ranges: Vec<WalRange>,
     pub created_tablespaces: Vec<Tablespace>,
     pub first_touches: FirstTouches,
-    /// Only the relations that were created, truncated or dropped.
-    pub shortenings: Changes,
+    pub changes: Changes,
     /// How far the server's clock is ahead of ours.
     pub clock_lead: SignedDuration,
     /// Replay makes other databases by copying these from the backup.
@@ -129,7 +128,7 @@ impl WalTap {
                 }],
                 created_tablespaces: Vec::new(),
                 first_touches: FirstTouches::default(),
-                shortenings: Changes::default(),
+                changes: Changes::default(),
                 clock_lead: SignedDuration::MIN,
                 copied_databases: HashSet::new(),
                 lost_database: None,
@@ -305,7 +304,7 @@ impl Followed {
     /// A segment's records are seen twice if the timeline changes in it.
     fn note(&mut self, record: &Record<'_>) {
         record.blocks().iter().for_each(|reference| self.first_touches.hear(reference));
-        self.shortenings.add_shortenings(record);
+        self.changes.add_record(record);
         if let Some((new, old)) = record.copied_database() {
             self.copied_databases.insert(old);
             self.lost_database = self.lost_database.or((new == old).then_some(old));

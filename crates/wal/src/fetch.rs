@@ -10,7 +10,7 @@ use std::sync::Arc;
 use pgformat::Lsn;
 use pgformat::wal::{History, Segment, history_name, parse_history_name};
 use quietio::{Crew, Observer};
-use repo::{Archive, BackupId, ClusterIdentity, Decoder, FRAME_BYTES, Repository};
+use repo::{Archive, BackupId, ClusterIdentity, Decoder, FRAME_BYTES, Piecemeal, Repository};
 
 use crate::home::{Home, check_name};
 use crate::spool::Spool;
@@ -155,13 +155,21 @@ impl<'a> Fetch<'a> {
         if !is_prefetched {
             match place.archive.open(self.name)? {
                 Some(file) => self.serve(Content::Stored(file), Some(segment))?,
-                None if self.will_stream(place) => return Ok(Fetched::Absent),
+                None if self.will_stream(place) && !self.is_in_pieces(place, segment)? => {
+                    return Ok(Fetched::Absent);
+                }
                 None => return self.unfinished(place, segment),
             }
         }
         let has_next = || place.archive.has(&segment.next().to_string()).unwrap_or(false);
         let spool = place.spool.as_ref().filter(|spool| spool.runs_low(segment) && has_next());
         Ok(Fetched::Served(spool.and_then(Spool::claim)))
+    }
+
+    fn is_in_pieces(&self, place: &Place<'_>, segment: Segment) -> Result<bool> {
+        let names = place.archive.names_from(self.name)?;
+        Ok(Piecemeal::reach(names.iter().filter_map(|name| Piecemeal::range(name)))
+            == segment.size as usize)
     }
 
     fn unfinished(&self, place: &Place<'_>, segment: Segment) -> Result<Fetched> {

@@ -22,6 +22,8 @@ pub(crate) struct Stock<'r> {
     pub cluster: ClusterIdentity,
     /// Those with any bytes, and whether they are stored whole.
     pub segments: BTreeMap<Segment, bool>,
+    /// Those that are all there, but in pieces.
+    pub in_pieces: BTreeSet<Segment>,
     pub histories: BTreeSet<Timeline>,
     pub expiry_marks: Vec<ExpiryMark>,
     pub lost_rings: Vec<LostRing>,
@@ -88,18 +90,21 @@ impl<'r> Stock<'r> {
     ) -> Result<Self> {
         let archive = repository.archive(generation);
         let mut segments: BTreeMap<_, _> = runs.0.keys().map(|&segment| (segment, false)).collect();
-        let mut histories = BTreeSet::new();
+        let (mut histories, mut pieces) = (BTreeSet::new(), BTreeMap::<Segment, Vec<_>>::new());
         for file in archive.list()? {
             match Segment::parse(&file.name, cluster.wal_segment_size) {
                 Some((segment, "")) => drop(segments.insert(segment, true)),
                 Some((segment, rest))
                     if rest == ABANDONED || Piecemeal::range(&file.name).is_some() =>
                 {
-                    _ = segments.entry(segment).or_default()
+                    segments.entry(segment).or_default();
+                    pieces.entry(segment).or_default().extend(Piecemeal::range(&file.name));
                 }
                 _ => histories.extend(parse_history_name(&file.name)),
             }
         }
+        pieces
+            .retain(|segment, ranges| Piecemeal::reach(ranges.drain(..)) == segment.size as usize);
         let expiry_marks = archive.expiry_marks()?;
         // What an interrupted expiry left has holes.
         segments.retain(|it, _| Some(it.start) >= expired_before(&expiry_marks, it.timeline));
@@ -110,6 +115,7 @@ impl<'r> Stock<'r> {
             generation,
             cluster,
             segments,
+            in_pieces: pieces.into_keys().collect(),
             histories,
             expiry_marks,
             lost_rings,
@@ -147,9 +153,15 @@ impl<'r> Stock<'r> {
         }
     }
 
+    pub fn has_all_of(&self, segment: Segment) -> bool {
+        self.segments
+            .get(&segment)
+            .is_some_and(|&is_whole| is_whole || self.in_pieces.contains(&segment))
+    }
+
     /// The first segment of each gap on the way from `start` to `end`.
     pub fn gaps(&self, history: &History, start: Lsn, end: Lsn) -> Vec<Segment> {
-        let is_whole = |segment: &Segment| self.segments.get(segment) == Some(&true);
+        let is_whole = |segment: &Segment| self.has_all_of(*segment);
         let after_whole = (self.along(history).filter(is_whole).map(|segment| segment.end()))
             .filter(|&position| position > start);
         let firsts = [start].into_iter().chain(after_whole).map(|it| self.segment_at(history, it));
@@ -225,22 +237,15 @@ impl<'r> Stock<'r> {
 
     /// How far those pieces and the rings reach from the segment's start.
     pub fn reach(&self, segment: Segment, pieces: &[(usize, WalFile)]) -> usize {
-        let stored = pieces.iter().map(|(offset, file)| (*offset, file.length()));
+        let stored = pieces.iter().map(|(offset, file)| *offset..offset + file.length());
         let in_rings = self
             .runs
             .0
             .get(&segment)
             .into_iter()
             .flatten()
-            .map(|(offset, run)| (*offset, run.len()));
-        let mut all: Vec<_> = stored.chain(in_rings).collect();
-        all.sort_unstable();
-        all.into_iter().fold(
-            0,
-            |reach, (offset, length)| {
-                if offset <= reach { reach.max(offset + length) } else { reach }
-            },
-        )
+            .map(|(offset, run)| *offset..offset + run.len());
+        Piecemeal::reach(stored.chain(in_rings))
     }
 
     pub fn valid_length(&self, segment: Segment, bytes: &[u8]) -> usize {

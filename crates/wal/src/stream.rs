@@ -83,6 +83,11 @@ trait Sink {
 
     /// Makes all that was written durable.
     fn flush(&mut self) -> Result<()>;
+
+    /// From here on, it is holding back what was written, and nothing may be acknowledged.
+    fn withheld_from(&self) -> Option<Lsn> {
+        None
+    }
 }
 
 /// Where a sink would like the stream to begin.

@@ -45,17 +45,29 @@ impl<'a> HeldPages<'a> {
 
     /// Takes out the pages that were zeros already, as far as their digests show that.
     pub fn drop_zeros(&self, entry: &Entry, pages: &mut RoaringBitmap) -> Result<()> {
+        let zeros = Digest::of(&[0; SLOT_BYTES]);
+        self.drop_those(entry, pages, |_| zeros)
+    }
+
+    /// Takes out each page that is held with the digest which `unwanted` gives for its place.
+    pub fn drop_those(
+        &self,
+        entry: &Entry,
+        pages: &mut RoaringBitmap,
+        unwanted: impl Fn(u32) -> Digest,
+    ) -> Result<()> {
         if self.page_bytes != SLOT_BYTES || pages.is_empty() {
             return Ok(());
         }
-        let (map, zeros) = (FileMap::new(entry.extents()), Digest::of(&[0; SLOT_BYTES]));
+        let map = FileMap::new(entry.extents());
         for (first, piece) in self.pieces(entry, pages) {
             let digests = self.repository.digests(&map.extents_of(piece).collect::<Vec<_>>())?;
-            *pages -= (first..)
+            let dropped = (first..)
                 .zip(digests)
-                .filter(|(_, digest)| *digest == zeros)
+                .filter(|&(index, digest)| pages.contains(index) && digest == unwanted(index))
                 .map(|it| it.0)
                 .collect::<RoaringBitmap>();
+            *pages -= dropped;
         }
         Ok(())
     }

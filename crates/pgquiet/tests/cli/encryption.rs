@@ -1,11 +1,13 @@
 //! An encrypted repository, written by a host that cannot read it.
 
+use std::os::unix::fs::PermissionsExt;
+
 use testkit::files_under;
 
 use crate::harness::{
-    Committers, Repo, add_table, archive_segment, assert_has_commits, change_items, check, mark,
-    marks, number, overwrite, pgquiet, start_still, start_with_marks, switch_segment,
-    with_small_segments,
+    Committers, Method, Repo, add_table, archive_segment, assert_has_commits, change_items, check,
+    mark, marks, number, overwrite, pgquiet, start_still, start_with_marks, summarizing,
+    switch_segment, with_small_segments,
 };
 
 #[test]
@@ -110,6 +112,43 @@ fn a_receiver_that_cannot_read_what_it_stored_loses_no_commit_to_a_kill() {
 }
 
 #[test]
+fn a_segment_that_such_a_receiver_left_in_pieces_is_no_gap() {
+    let (repo, source) = (Repo::new().encrypted(), start_with_marks(with_small_segments()));
+    let receiver = repo.synchronous_receiver(&source, &["--store-interval=1s"]);
+    repo.backup(&source).succeeds();
+    let mut standby = source.standby();
+    standby.stop();
+    switch_segment(&source);
+    mark(&source, 1);
+    let name = source.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
+    let has = |suffix: &str| {
+        repo.archived_files()
+            .iter()
+            .any(|it| it.to_str().unwrap().contains(&format!("{name}{suffix}")))
+    };
+    testkit::wait_until("its start is stored", || has(".part-"));
+    // With its uploads refused, the receiver keeps the rest in the ring.
+    let set_mode = |mode| {
+        std::fs::set_permissions(repo.path().join("tmp"), PermissionsExt::from_mode(mode)).unwrap()
+    };
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    set_mode(0o500);
+    switch_segment(&source);
+    mark(&source, 2);
+    receiver.kill();
+    source.sql("SET synchronous_commit = local; SELECT pg_drop_replication_slot('pgquiet')");
+    std::fs::remove_file(source.data_dir().join("pg_wal").join(&name)).unwrap();
+    set_mode(0o700);
+
+    let next = repo.receiver(&source).option("--endpos", "0/1").succeeds();
+    assert!(has(".rest-") && !next.stderr.contains("take a new backup"), "{next}");
+    let fetch = repo.with_identity(repo.wal("fetch")).current_dir(standby.data_dir());
+    fetch.arg(&name).arg("pg_wal/fetched").succeeds();
+    repo.command("verify").succeeds().assert_prints(&["no gap"]);
+    assert_eq!(marks(&repo.recovered(&[])), "1 2");
+}
+
+#[test]
 fn such_a_receiver_refuses_a_copy_that_went_its_own_way() {
     let (repo, mut source) = (Repo::new().encrypted(), start_with_marks(with_small_segments()));
     switch_segment(&source);
@@ -126,18 +165,31 @@ fn such_a_receiver_refuses_a_copy_that_went_its_own_way() {
     };
     stream(&source, 10).succeeds();
     let stored = repo.archived_files();
+    // One that has not come as far cannot be compared yet, and gets nothing stored or acknowledged.
+    assert_eq!(stream(&twin, 1).json()["durable_lsn"], twin.sql("SELECT pg_current_wal_lsn() - file_offset FROM pg_walfile_name_offset(pg_current_wal_lsn())"));
     stream(&twin, 500).fails_with(&["differs from what was received"]);
-    assert!(stored.iter().all(|path| path.exists()));
+    assert_eq!(repo.archived_files(), stored);
 }
 
 #[test]
-fn a_lost_page_is_told_from_a_dropped_one_only_with_the_identity() {
-    let source = start_still(with_small_segments().setting("wal_keep_size", "1GB"), &["items"]);
+fn the_host_goes_by_summaries_and_tells_a_lost_page_from_one_never_used() {
+    let mut source = start_still(summarizing(18), &["items"]);
+    let path = source.relation_path("items");
+    source.stop();
+    let end = std::fs::metadata(&path).unwrap().len();
+    overwrite(&path, end, &pgformat::page::unused(8192, (end / 8192) as u32, true));
+    source.assert_checksums_pass();
+    source.start();
+    assert_eq!(source.sql("SELECT count(*) > 0 FROM items"), "t");
     let repo = Repo::new().encrypted();
     repo.backup(&source).succeeds();
+    source.sql("CREATE TABLE later AS SELECT 1");
+    Method::Summaries.assert_made(&repo.backup(&source).json());
+
     let compare = || repo.at_it(check(&source));
+    overwrite(&path, end, &[0; 8192]);
     assert_eq!(compare().json()["comparison"]["state"], "compared");
-    overwrite(&source.relation_path("items"), 8192, &[0; 8192]);
-    compare().succeeds().assert_prints(&["not compared", "--identity"]);
-    repo.with_identity(compare()).exits(3).assert_prints(&["became zeros", "intact in backup"]);
+    overwrite(&path, 8192, &[0; 8192]);
+    repo.with_identity(compare()).exits(3).assert_prints(&["1 corrupt page", "intact in backup"]);
+    repo.backup_by(Method::Digests, &source).exits(3).assert_prints(&["1 corrupt page"]);
 }

@@ -31,6 +31,15 @@ impl Piecemeal {
         Some(offset?..offset? + length?)
     }
 
+    /// How far pieces reach from a segment's start without a hole.
+    pub fn reach(pieces: impl Iterator<Item = Range<usize>>) -> usize {
+        let mut pieces: Vec<_> = pieces.collect();
+        pieces.sort_unstable_by_key(|piece| piece.start);
+        pieces
+            .into_iter()
+            .fold(0, |reach, piece| if piece.start <= reach { reach.max(piece.end) } else { reach })
+    }
+
     /// Whether one of `others` is the whole segment, or a start of it that holds all of this piece.
     pub fn is_superseded(name: &str, others: &BTreeSet<String>) -> bool {
         let Some(piece) = Piecemeal::range(name) else { return false };

@@ -2,7 +2,7 @@
 //! takes the place of that, with what it had and what it lacked.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use quietio::BufferPool;
 use store::Prefetched;
@@ -23,7 +23,9 @@ use crate::{
 struct Transfer {
     name: PackObject,
     ours: Arc<Pack>,
-    theirs: Option<(Arc<Pack>, Prefetched)>,
+    theirs: Option<Arc<Pack>>,
+    /// Not before it is needed, since many packs may be planned ahead.
+    fetched: OnceLock<Option<Prefetched>>,
     /// The revisions that go once this one has been read back.
     replaced: Vec<PackObject>,
     frames: BTreeMap<FrameId, Side>,
@@ -91,11 +93,10 @@ impl Copier<'_> {
                     return Ok(());
                 }
                 finishing.add(upload, &mut stored)?;
-                if !transfer.replaced.is_empty() || marked.contains(&id.pack) {
+                if !transfer.replaced.is_empty() {
                     finishing.drain(&mut stored)?;
                     read_back(self.to, transfer.name, self.crew)?;
                     transfer.replaced.iter().try_for_each(|old| store.delete(&old.to_string()))?;
-                    self.to.unmark_damaged(id.pack)?;
                 }
                 Ok::<(), Error>(())
             },
@@ -103,7 +104,8 @@ impl Copier<'_> {
         finishing.drain(stored)
     }
 
-    /// Nothing if the revision that readers take has all that is needed.
+    /// Nothing if there is one revision, with all that is needed. A damage mark is left for `verify` to
+    /// remove, since other backups there may need frames that we lack.
     fn plan(
         &self,
         id: PackId,
@@ -111,8 +113,9 @@ impl Copier<'_> {
         replaced: Vec<PackObject>,
         marked: &BTreeSet<PackId>,
     ) -> Result<Option<Transfer>> {
-        let lowest = replaced.first().map(|&name| split_damage(Pack::open(self.to.store(), name)));
-        let theirs = lowest.transpose()?.and_then(|opened| opened.ok().flatten());
+        let open =
+            |&name| split_damage(Pack::open(self.to.store(), name)).map(|it| it.ok().flatten());
+        let theirs = replaced.iter().find_map(|name| open(name).transpose()).transpose()?;
         let slots_in = |pack: &Pack, frame| {
             pack.index.frame(frame).map_or(SlotSet::default(), FrameInfo::slots)
         };
@@ -122,7 +125,7 @@ impl Copier<'_> {
             (0..).zip(needed).map(|(ordinal, &slots)| (FrameId { pack: id, ordinal }, slots));
         let lacking: Vec<_> =
             needed.filter(|&(frame, slots)| !their_slots(frame).includes(slots)).collect();
-        if lacking.is_empty() && !marked.contains(&id) {
+        if lacking.is_empty() && !marked.contains(&id) && replaced.len() <= 1 {
             return Ok(None);
         }
         let ours = self.from.pack(id)?;
@@ -134,6 +137,10 @@ impl Copier<'_> {
                 if marked.contains(&id) && covers(frame) { Side::Ours } else { Side::Theirs },
             );
         }
+        // Nothing says which frames an unreadable pack had, for backups that were not chosen.
+        if theirs.is_none() && !replaced.is_empty() {
+            frames.extend(ours.index.frames.iter().map(|frame| (frame.id, Side::Ours)));
+        }
         for (frame, slots) in lacking {
             if !slots_in(&ours, frame).includes(slots) {
                 return Err(Error::damaged(id, "lacks slots that a listing names"));
@@ -141,22 +148,22 @@ impl Copier<'_> {
             frames.insert(frame, if covers(frame) { Side::Ours } else { Side::Both });
         }
         let name = PackObject { id, revision: replaced.last().map_or(0, |it| it.revision + 1) };
-        let theirs = theirs.map(|pack| (Arc::clone(&pack), pack.prefetch()));
-        Ok(Some(Transfer { name, ours, theirs, replaced, frames }))
+        Ok(Some(Transfer { name, ours, theirs, fetched: OnceLock::new(), replaced, frames }))
     }
 }
 
 impl Worker<'_> {
     /// With the slots that the frame no longer has.
     fn take(&mut self, transfer: &Transfer, id: FrameId) -> Result<(EncodedFrame, SlotSet)> {
-        let Transfer { ours, theirs, frames, .. } = transfer;
+        let Transfer { ours, theirs, frames, fetched, .. } = transfer;
+        fetched.get_or_init(|| theirs.as_ref().map(|pack| pack.prefetch()));
         let (keys, [from, to]) = (self.copier.to.store().keys()?, &mut self.readers);
         let mut buffer = self.pool.take();
         let taken = match (frames[&id], theirs) {
-            (Side::Theirs, Some((theirs, _))) => to
+            (Side::Theirs, Some(theirs)) => to
                 .carry(theirs, id, keys.as_deref(), buffer)
                 .and_then(|it| Ok((it, theirs.index.frame(id)?.dropped))),
-            (Side::Both, Some((theirs, _))) => {
+            (Side::Both, Some(theirs)) => {
                 let (our_frame, their_frame) = (ours.index.frame(id)?, theirs.index.frame(id)?);
                 let mut digests = Vec::new();
                 for slot in (our_frame.slots() | their_frame.slots()).iter() {

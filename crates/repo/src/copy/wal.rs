@@ -8,7 +8,7 @@ use pgformat::Lsn;
 use pgformat::wal::{Segment, parse_history_name, segment_start};
 
 use super::{Copier, Report};
-use crate::{Archive, Decoder, Error, FRAME_BYTES, Piecemeal, Result, Root};
+use crate::{Archive, Decoder, Error, FRAME_BYTES, Piecemeal, Result, Root, WalFile};
 
 fn names_in(archive: Archive<'_>) -> Result<BTreeSet<String>> {
     Ok(archive.list()?.into_iter().map(|file| file.name).collect())
@@ -52,15 +52,12 @@ impl Copier<'_> {
         // A timeline's segments mean nothing without its history.
         lacking.sort_by_key(|name| parse_history_name(name).is_none());
 
-        let tasks = lacking.into_iter().flat_map(|name| match from.open(&name) {
-            // A receiver has replaced it by a longer one.
-            Ok(None) => Vec::new(),
-            Ok(Some(file)) => {
-                let (count, named) = (file.frame_count(), Arc::new((name, file)));
-                (0..count)
-                    .map(|number| Ok(((Arc::clone(&named), number), FRAME_BYTES as u64)))
-                    .collect()
-            }
+        let frames_of = |named: (String, WalFile)| {
+            let (count, named) = (named.1.frame_count(), Arc::new(named));
+            (0..count).map(move |number| Ok(((Arc::clone(&named), number), FRAME_BYTES as u64)))
+        };
+        let tasks = lacking.into_iter().flat_map(|name| match open_latest(from, name) {
+            Ok(named) => frames_of(named).collect(),
             Err(error) => vec![Err(error)],
         });
         let (keys, mut frames) = (self.to.store().keys()?, Vec::new());
@@ -81,7 +78,12 @@ impl Copier<'_> {
                         from.arrival(timeline)?
                             .map_or(Ok(()), |time| to.note_arrival(timeline, time))?;
                     }
-                    to.put(name, &std::mem::take(&mut frames), None, self.crew.pacer.window())?;
+                    to.put_copy(
+                        name,
+                        &std::mem::take(&mut frames),
+                        file,
+                        self.crew.pacer.window(),
+                    )?;
                     (report.wal_files, report.sent_bytes) =
                         (report.wal_files + 1, report.sent_bytes + file.stored_bytes());
                     theirs.insert(name.clone());
@@ -93,6 +95,24 @@ impl Copier<'_> {
             .iter()
             .filter(|name| Piecemeal::is_superseded(name, &theirs))
             .try_for_each(|name| to.delete(name))
+    }
+}
+
+/// A receiver may have replaced a piece by a longer one since it was listed.
+fn open_latest(archive: Archive<'_>, mut name: String) -> Result<(String, WalFile)> {
+    loop {
+        if let Some(file) = archive.open(&name)? {
+            return Ok((name, file));
+        }
+        let segment = name.split('.').next().unwrap_or_default();
+        let replaces = |other: &String| Piecemeal::is_superseded(&name, &[other.clone()].into());
+        let successor = archive.names_from(segment)?.into_iter().find(replaces);
+        name = successor.ok_or_else(|| {
+            Error::refused(
+                format!("{} went missing while it was being copied", archive.object_of(&name)),
+                "copy again",
+            )
+        })?;
     }
 }
 

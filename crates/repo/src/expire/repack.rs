@@ -124,7 +124,9 @@ impl<'census> Rewrite<'census> {
             return Err(error);
         }
         self.revisions.iter().try_for_each(|(object, _)| store.delete(&object.to_string()))?;
-        repository.unmark_damaged(self.id())?;
+        if repository.can_read_data()? {
+            repository.unmark_damaged(self.id())?;
+        }
         Ok(Some(size))
     }
 }

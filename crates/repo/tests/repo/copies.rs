@@ -173,3 +173,28 @@ fn a_copy_is_never_decrypted_and_follows_a_change_of_recipients() {
     copy(&vault.reader("second"), &stranger.host(), &[]).unwrap();
     assert!(read_back(&stranger.reader("first"), id).unwrap() == files);
 }
+
+#[test]
+fn a_piece_that_a_receiver_replaces_during_a_copy_is_sent_as_it_is_then() {
+    let [first, second] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    back_up_a_change(&open(first.path()), &mut Files::new(), &mut fastrand::Rng::with_seed(1));
+    let name = |length| Piecemeal::name("000000010000000000000000", 0..length);
+    let folder = first.path().to_owned();
+    let put = move |length| {
+        let frame =
+            Encoder::new(Compression::None).encode_wal(&noise(1, length), &mut vec![0; length]);
+        let window = std::sync::Arc::new(quietio::WriteWindow::new(1 << 20));
+        open(&folder).archive(1).put(&name(length), &[frame], None, &window).unwrap();
+    };
+    put(100);
+    let folder = first.path().to_owned();
+    let receiver = Faults::new(move |step| {
+        if step.action == "open" && step.name.ends_with(&name(100)) {
+            put(200);
+            open(&folder).archive(1).delete(&name(100)).unwrap();
+        }
+        None
+    });
+    copy(&receiver.open(first.path()), &open(second.path()), &[]).unwrap();
+    assert!(open(second.path()).archive(1).has(&name(200)).unwrap());
+}

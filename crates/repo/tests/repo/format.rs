@@ -86,7 +86,9 @@ fn is_accepted(entry: impl FnOnce(FrameId) -> Entry) -> [bool; 2] {
     let chunk = blob(postcard::to_stdvec(&vec![entry(empty.frames[0])]).unwrap());
     let files = blob(postcard::to_stdvec(&vec![chunk]).unwrap());
     writer.seal().unwrap();
-    draft.publish(&root(&draft, Listings { files, added: empty.clone(), wal: empty })).unwrap();
+    draft
+        .publish(&root(&draft, Listings { files, added: empty.clone(), wal: empty, touched: None }))
+        .unwrap();
     let read = read_back(&repository, draft.id()).inspect_err(|error| assert!(error.is_damage()));
     [read.is_ok(), verify(folder.path()).unwrap().backups[0].restorable]
 }

@@ -90,7 +90,10 @@ pub fn store(draft: &Draft<'_>, files: &Files, compression: Compression) -> Resu
     data.seal()?;
     let (files, empty) = (listings.end_listing()?, listings.end_listing()?);
     listings.seal()?;
-    Ok(Root { sizes, ..root(draft, Listings { files, added: empty.clone(), wal: empty }) })
+    Ok(Root {
+        sizes,
+        ..root(draft, Listings { files, added: empty.clone(), wal: empty, touched: None })
+    })
 }
 
 /// Everything but publishing, with only the slots that the newest backup and any leftovers lack.
@@ -149,7 +152,7 @@ pub fn store_changes(draft: &Draft<'_>, files: &Files, compression: Compression)
     gatherer.seal()?;
     let (files, empty) = (listings.end_listing()?, listings.end_listing()?);
     listings.seal()?;
-    let listings = Listings { files, added: empty.clone(), wal: empty };
+    let listings = Listings { files, added: empty.clone(), wal: empty, touched: None };
     Ok(Root { sizes, compression: compression.to_string(), ..root(draft, listings) })
 }
 

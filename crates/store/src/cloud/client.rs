@@ -89,7 +89,9 @@ impl Client {
             ErrorKind::PermissionDenied => {
                 "check the credentials, that they may get, put, list and delete there, and this host's clock"
             }
-            _ => "check that the bucket exists, its region or endpoint, and the network",
+            _ => {
+                "check that the bucket exists, its region or endpoint, and the network; on a slow one, raise the URL's timeout=120s"
+            }
         };
         let location = format!("{}/{name}", self.address.place());
         Error { action, location, cause, hint: Some(hint) }

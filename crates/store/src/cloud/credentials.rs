@@ -75,6 +75,16 @@ pub(super) fn find(
     let endpoint = address.endpoint.as_deref().map(address::endpoint).transpose();
     address.endpoint =
         endpoint.map_err(|problem| refusal(problem, "correct it where it is set"))?;
+    // Both become part of a host's name.
+    let is_plain = |name: &String| {
+        name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    if !address.region.iter().chain(&address.account).all(is_plain) {
+        return Err(refusal(
+            "a region or an account has only letters, digits and dashes",
+            "correct it where it is set",
+        ));
+    }
     let name = if address.service == Service::Gcs { "base_url" } else { "endpoint" };
     settings.extend(address.endpoint.clone().map(|endpoint| (name, endpoint)));
     Ok(settings)

@@ -1,5 +1,6 @@
 //! Compares the stream with what is stored of its first segment, by digests, for a receiver that
-//! cannot decrypt that. The stream is stored again, and replaces those pieces once it has passed them.
+//! cannot decrypt that. A digest vouches for nothing before the end of its frame, so the stream is held
+//! back until it has passed them all. It is then stored again, and replaces those pieces.
 
 use std::ops::Range;
 
@@ -11,7 +12,7 @@ use crate::Result;
 
 #[derive(Clone)]
 pub(super) struct Overlap {
-    segment: Segment,
+    pub segment: Segment,
     /// Those not yet compared.
     frames: Vec<(Range<usize>, Digest)>,
     received: Vec<u8>,
@@ -26,16 +27,16 @@ impl Overlap {
         Overlap { segment, frames: frames.collect(), received: Vec::new() }
     }
 
-    /// A segment is always streamed from its start.
-    pub fn check(&mut self, segment: Segment, offset: usize, bytes: &[u8]) -> Result<()> {
-        if segment != self.segment || self.frames.is_empty() {
-            return Ok(());
-        }
+    /// Takes the next bytes. Once every frame has agreed, it returns all of them from the segment's start.
+    pub fn check(&mut self, offset: usize, bytes: &[u8]) -> Result<Option<Vec<u8>>> {
         self.received.truncate(offset);
         self.received.extend_from_slice(bytes);
         let received = &self.received;
         let mut complete = self.frames.extract_if(.., |(bytes, _)| bytes.end <= received.len());
-        let agrees = complete.all(|(bytes, digest)| Digest::of(&received[bytes]) == digest);
-        agrees.then_some(()).ok_or_else(|| disagreement(segment))
+        if complete.any(|(bytes, digest)| Digest::of(&received[bytes]) != digest) {
+            return Err(disagreement(self.segment));
+        }
+        drop(complete);
+        Ok(self.frames.is_empty().then(|| std::mem::take(&mut self.received)))
     }
 }

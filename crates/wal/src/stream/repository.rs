@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use crossbeam_channel::Sender;
-use pgformat::Timeline;
 use pgformat::wal::{Segment, history_name};
+use pgformat::{Lsn, Timeline};
 use quietio::{Interrupt, Observer};
 use repo::{Digest, Piecemeal, RingRecord};
 use ring::{Entry, Ring};
@@ -76,7 +76,7 @@ impl<'a> Opened<'a> {
         let resume = &mut opened.resume;
         resume.earlier =
             stock.gaps(&source.history, resume.wanted.unwrap_or(last.start), last.start);
-        let mut is_whole = stock.segments[&last];
+        let mut is_whole = stock.has_all_of(last);
         if repository.can_read_data()? {
             let held = stock.read(last)?.map_or(Ok(Vec::new()), Content::into_bytes)?;
             is_whole = held.len() == last.size as usize;
@@ -162,6 +162,7 @@ impl<'a> Opened<'a> {
                 chunks,
                 pending: None,
                 overlap: self.overlap.clone(),
+                withheld_from: None,
             };
             let outcome = receive(&mut sink, &self.resume);
             drop(closing);
@@ -223,6 +224,7 @@ struct RingSink<'a> {
     /// A segment, an offset, and the bytes from there that are not yet in the ring.
     pending: Option<(Segment, usize, Vec<u8>)>,
     overlap: Option<Overlap>,
+    withheld_from: Option<Lsn>,
 }
 
 impl RingSink<'_> {
@@ -238,7 +240,13 @@ impl Sink for RingSink<'_> {
 
     fn write(&mut self, segment: Segment, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
         let Opened { ring, held, .. } = self.opened;
-        self.overlap.iter_mut().try_for_each(|overlap| overlap.check(segment, offset, bytes))?;
+        self.withheld_from = None;
+        if let Some(overlap) = self.overlap.as_mut().filter(|it| it.segment == segment) {
+            self.withheld_from = Some(segment.start);
+            let Some(agreed) = overlap.check(offset, bytes)? else { return Ok(()) };
+            self.overlap = None;
+            return self.write(segment, 0, &agreed);
+        }
         if let Some((_, held)) = held.as_ref().filter(|it| it.0 == segment && offset < it.1.len()) {
             check_agreement(segment, &held[offset..], bytes)?;
             if offset == 0 && held.len() < segment.size as usize {
@@ -259,6 +267,10 @@ impl Sink for RingSink<'_> {
             offset += part.len();
         }
         Ok(())
+    }
+
+    fn withheld_from(&self) -> Option<Lsn> {
+        self.withheld_from
     }
 
     fn flush(&mut self) -> Result<()> {

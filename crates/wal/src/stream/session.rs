@@ -30,6 +30,8 @@ struct Progress {
     size: u32,
     received: Lsn,
     durable: Lsn,
+    /// That, less what the sink holds back.
+    acknowledged: Lsn,
     flushed_at: Instant,
     reported_at: Option<Instant>,
 }
@@ -197,6 +199,7 @@ impl Receiver<'_> {
             size,
             received: start,
             durable: start,
+            acknowledged: start,
             flushed_at: Instant::now(),
             reported_at: None,
         };
@@ -286,8 +289,9 @@ impl Receiver<'_> {
     fn flush(&mut self, sink: &mut dyn Sink, progress: &mut Progress) -> Result<()> {
         sink.flush()?;
         (progress.durable, progress.flushed_at) = (progress.received, Instant::now());
+        progress.acknowledged = sink.withheld_from().unwrap_or(progress.durable);
         (self.report.timeline, self.report.durable_lsn) =
-            (Some(progress.timeline), Some(progress.durable));
+            (Some(progress.timeline), Some(progress.acknowledged));
         Ok(())
     }
 
@@ -296,7 +300,8 @@ impl Receiver<'_> {
     fn acknowledge(&self, stream: &mut WalStream<'_>, progress: &mut Progress) -> Result<()> {
         let counts = self.options.synchronous || self.options.slot.is_some();
         progress.reported_at = Some(Instant::now());
-        let sent = stream.report(progress.durable.0, counts.then_some(progress.durable.0));
+        let sent =
+            stream.report(progress.acknowledged.0, counts.then_some(progress.acknowledged.0));
         Ok(sent.map_err(cluster::Error::server(ACTION))?)
     }
 }

@@ -80,6 +80,10 @@ pub fn settings(
         let program = quoted(&std::env::current_exe()?)?;
         let mut command = format!("{program} wal {name} --repo {}", quoted(repository)?);
         if let Some(identity) = &args.common.place.keys.identity {
+            anyhow::ensure!(
+                identity.is_file(),
+                "the server has to read the identity as it recovers, and {identity:?} is not a file\nhint: put the key into one, on tmpfs if need be"
+            );
             command += &format!(" --identity {}", quoted(&std::path::absolute(identity)?)?);
         }
         Ok(command)
