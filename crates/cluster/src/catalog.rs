@@ -15,7 +15,8 @@ use crate::{Directory, Server, server};
 
 /// One that DROP DATABASE has begun to remove has the limit -2.
 const DATABASES: &str =
-    "SELECT oid, datname, datname = current_database() FROM pg_database WHERE datconnlimit <> -2";
+    "SELECT oid, datname, datname = current_database(), datallowconn AND has_database_privilege(oid, 'CONNECT') IS TRUE
+    FROM pg_database WHERE datconnlimit <> -2";
 const RELATIONS: &str = "SELECT class.oid, nspname, relname, relkind, relisshared, coalesce(nullif(reltablespace, 0), dattablespace),
         coalesce(nullif(relfilenode, 0), pg_relation_filenode(class.oid), 0)
     FROM pg_class AS class JOIN pg_database ON datname = current_database() JOIN pg_namespace AS schema ON schema.oid = relnamespace
@@ -29,6 +30,8 @@ pub struct Database {
     pub name: Vec<u8>,
     /// The one that we are connected to.
     pub is_current: bool,
+    /// Trying one that is not would put an error into the server's log.
+    pub is_open: bool,
 }
 
 #[derive(Clone)]
@@ -127,8 +130,11 @@ impl<'a> Catalog<'a> {
         if self.relations.as_ref().is_none_or(|(loaded, _)| *loaded != oid) {
             let meant = self.databases()?.iter().filter(|it| it.oid == oid || oid == 0);
             let database = meant.max_by_key(|database| database.is_current)?.clone();
-            let asked =
-                self.server.as_ref().and_then(|server| ask_relations(server, &database).ok()?);
+            let asked = self
+                .server
+                .as_ref()
+                .filter(|_| database.is_open)
+                .and_then(|server| ask_relations(server, &database).ok()?);
             self.relations =
                 Some((oid, asked.or_else(|| self.files.as_ref()?.relations(database.oid))));
         }
@@ -158,7 +164,12 @@ impl<'a> Catalog<'a> {
 fn ask_databases(server: &mut Server) -> pgclient::Result<Vec<Database>> {
     let rows = server.connection.query(DATABASES, &[])?.into_iter();
     rows.map(|row| {
-        Ok(Database { oid: row.parse(0)?, name: row.bytes(1)?.into(), is_current: row.flag(2)? })
+        Ok(Database {
+            oid: row.parse(0)?,
+            name: row.bytes(1)?.into(),
+            is_current: row.flag(2)?,
+            is_open: row.flag(3)?,
+        })
     })
     .collect()
 }

@@ -25,7 +25,7 @@ impl CatalogFiles<'_> {
         let storage = RelationId { tablespace: GLOBAL_TABLESPACE, database: 0, number };
         Some(self.rows(storage, |row| {
             let (oid, name) = catalog::oid_and_name(row)?;
-            let database = Database { oid, name: name.into(), is_current: false };
+            let database = Database { oid, name: name.into(), is_current: false, is_open: true };
             (!catalog::is_being_dropped(row, self.major)).then_some(database)
         }))
     }

@@ -186,6 +186,7 @@ fn the_host_goes_by_summaries_and_tells_a_lost_page_from_one_never_used() {
     source.sql("CREATE TABLE later AS SELECT 1");
     Method::Summaries.assert_made(&repo.backup(&source).json());
 
+    source.sql("CHECKPOINT");
     let compare = || repo.at_it(check(&source));
     overwrite(&path, end, &[0; 8192]);
     assert_eq!(compare().json()["comparison"]["state"], "compared");
