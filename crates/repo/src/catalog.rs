@@ -97,7 +97,8 @@ impl Repository {
             Ok(record::exists(self.store(), &unfinished_name(id))? || CONDEMNED.is_on(self, id)?)
         };
         let copies = self.store().each(&[SPARE_ROOTS, ROOTS], |prefix| self.root_under(prefix, id));
-        if let [Ok(Some(Ok(_))), Ok(Some(Ok(root)))] = &copies[..] {
+        if let [Some(Ok(_)), Some(Ok(root))] = &copies.into_iter().collect::<Result<Vec<_>>>()?[..]
+        {
             return Ok(Some(Listed { id, root: Some(root.clone()), damage: Vec::new() }));
         }
         let was_changing = is_changing()?;
