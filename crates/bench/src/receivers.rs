@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
 use testkit::give_to_server_user;
 
 use crate::lab::{Lab, remove_tree};
@@ -32,6 +33,7 @@ struct Peaks {
 }
 
 pub fn run(lab: &Lab) -> Result<()> {
+    lab.reset()?;
     lab.warm_tables();
     let memory = Path::new("/dev/shm").join(format!("pgquiet-bench-{}", std::process::id()));
     for clients in [1, 8] {
@@ -116,13 +118,13 @@ impl Drop for Standby<'_> {
         self.lab
             .server
             .sql("ALTER SYSTEM RESET synchronous_standby_names; SELECT pg_reload_conf()");
-        let _ = self.receiver.kill();
+        let _ = kill_process(Pid::from_child(&self.receiver), Signal::INT);
         let _ = self.receiver.wait();
     }
 }
 
 fn measure(lab: &Lab, name: &str, memory: &Path, clients: u32, peaks: &mut Peaks) -> Result<f64> {
-    lab.clear_output()?;
+    remove_tree(&lab.repo())?;
     let folder = if name == PEER_IN_MEMORY { memory.to_owned() } else { lab.repo() };
     fs::create_dir(&folder)?;
     give_to_server_user(&folder);
@@ -130,6 +132,10 @@ fn measure(lab: &Lab, name: &str, memory: &Path, clients: u32, peaks: &mut Peaks
     if [RING, FOLDER].contains(&name) {
         command = lab.command(lab.program("pgquiet"));
         command.args(["wal", "stream"]);
+    }
+    if name == RING {
+        // It is kept between runs, since the disk feels the making of one for seconds.
+        command.arg("--ring").arg(lab.output("ring"));
     }
     command.arg(if name == RING { "--repo" } else { "-D" }).arg(folder);
     let _standby = (name != ALONE).then(|| Standby::start(lab, command)).transpose()?;
