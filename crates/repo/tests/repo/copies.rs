@@ -198,3 +198,26 @@ fn a_piece_that_a_receiver_replaces_during_a_copy_is_sent_as_it_is_then() {
     copy(&receiver.open(first.path()), &open(second.path()), &[]).unwrap();
     assert!(open(second.path()).archive(1).has(&name(200)).unwrap());
 }
+
+#[test]
+fn a_frame_of_which_each_side_has_kept_other_slots_is_merged() {
+    let [first, second] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let back_up = |changed: std::ops::Range<usize>| {
+        let mut bytes = noise(0, FRAME_BYTES);
+        bytes[changed.start * SLOT_BYTES..changed.end * SLOT_BYTES].fill(7);
+        let (repository, files) = (open(first.path()), Files::from([("a".into(), bytes)]));
+        let draft = synthetic::begin(&repository, 64 << 20).unwrap();
+        let root = synthetic::store_changes(&draft, &files, Compression::None).unwrap();
+        draft.publish(&root).map(|()| (root.id, files)).unwrap()
+    };
+    let ((base, _), keeps_the_end) = (back_up(0..0), back_up(0..100));
+    copy(&open(first.path()), &open(second.path()), &[]).unwrap();
+    remove(&open(second.path()), base);
+    remove(&open(first.path()), keeps_the_end.0);
+    let keeps_the_start = back_up(28..128);
+    remove(&open(first.path()), base);
+    copy(&open(first.path()), &open(second.path()), &[]).unwrap();
+    for (id, files) in [keeps_the_end, keeps_the_start] {
+        synthetic::assert_whole(second.path(), id, &files);
+    }
+}
