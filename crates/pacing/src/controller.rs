@@ -182,8 +182,10 @@ impl Controller {
             }
         }
         let floor = self.floor();
-        self.owed_bytes = (self.owed_bytes + floor * seconds - meter.moved_bytes as f64)
-            .clamp(-floor, 2.0 * floor);
+        // Nothing is owed for a time in which this process was stopped.
+        let due = floor * (*elapsed).min(3 * TICK).as_secs_f64();
+        self.owed_bytes =
+            (self.owed_bytes + due - meter.moved_bytes as f64).clamp(-floor, 2.0 * floor);
         if self.pause.is_none() {
             self.throughput = average(self.throughput, meter.moved_bytes as f64 / seconds, 0.3);
             self.our_cpus = average(self.our_cpus, cpu.map_or(0.0, |cpu| cpu.ours), 0.3);

@@ -2,6 +2,8 @@
 //!
 //! They have a thread each, so that a server which stops answering cannot stop the controller.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
@@ -9,11 +11,13 @@ use quietio::{Observer, Pacer};
 
 use crate::host::CpuClock;
 use crate::remote::Listener;
-use crate::{Controller, Load, Poll, Reading, Report, Sensor, Settings, TICK};
+use crate::{Controller, Hold, Load, Poll, Reading, Report, Sensor, Settings, TICK};
 
 /// An answer that is this much overdue counts as lost.
 const PATIENCE: Duration = Duration::from_millis(400);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// While a small share of the CPUs holds the work back, watching closely would cost more than the work.
+const RELAXED_REST: Duration = Duration::from_millis(500);
 
 /// A job's handle on its pacing.
 pub struct Governor {
@@ -71,17 +75,23 @@ struct Watching {
     cancel: Option<Box<dyn FnOnce() + Send>>,
     load: Load,
     due: Instant,
+    is_relaxed: Arc<AtomicBool>,
 }
 
 impl Watching {
     fn start(mut sensor: Box<dyn Sensor>) -> (Self, Option<Poll>) {
         let (sender, polls) = unbounded();
         let cancel = Some(sensor.canceller());
+        let is_relaxed = Arc::<AtomicBool>::default();
+        let may_relax = Arc::clone(&is_relaxed);
         std::thread::spawn(move || {
             loop {
                 let lost =
                     Poll { load: Load::Unreachable, samples: Vec::new(), rest: RETRY_INTERVAL };
-                let poll = sensor.poll().unwrap_or(lost);
+                let mut poll = sensor.poll().unwrap_or(lost);
+                if may_relax.load(Ordering::Relaxed) {
+                    poll.rest = poll.rest.max(RELAXED_REST);
+                }
                 let rest = poll.rest;
                 if sender.send(poll).is_err() {
                     return;
@@ -90,7 +100,10 @@ impl Watching {
             }
         });
         let first = polls.recv_timeout(PATIENCE).ok();
-        (Watching { polls, cancel, load: Load::Unresponsive, due: Instant::now() }, first)
+        (
+            Watching { polls, cancel, load: Load::Unresponsive, due: Instant::now(), is_relaxed },
+            first,
+        )
     }
 
     fn fill(&mut self, reading: &mut Reading, first: Option<Poll>) {
@@ -144,6 +157,11 @@ fn control(
         }
         let decision = controller.step(&reading);
         pacer.set_limits(decision.limits);
+        if let Some(watching) = &watching {
+            let is_relaxed =
+                controller.settings.cpu_share < 1.0 && decision.hold == Some(Hold::BusyCpus);
+            watching.is_relaxed.store(is_relaxed, Ordering::Relaxed);
+        }
         if !controller.is_measuring() {
             drop(waiting_job.take());
         }
