@@ -52,7 +52,7 @@ pub fn run(lab: &Lab) -> Result<()> {
                 samples.record(label, run, &figures)?;
             }
             if label == FAILING {
-                testkit::assert_backup_verifies(&lab.restored());
+                testkit::assert_backup_verifies(lab.restored());
             }
         }
     }

@@ -6,13 +6,16 @@ use std::thread::JoinHandle;
 use crate::pack::PackUpload;
 use crate::{Error, PackId, Result};
 
+/// A pack that is durable, and its size.
+type Stored = (PackId, u64);
+
 pub(crate) struct Finishing {
     /// Zero finishes each pack at once, on the caller's thread.
     most_bytes: u64,
-    pending: VecDeque<(u64, JoinHandle<Result<(PackId, u64)>>)>,
+    pending: VecDeque<(u64, JoinHandle<Result<Stored>>)>,
 }
 
-fn finish(pack: PackUpload) -> Result<(PackId, u64)> {
+fn finish(pack: PackUpload) -> Result<Stored> {
     let id = pack.next_frame().pack;
     Ok((id, pack.finish()?.ok_or_else(|| Error::Interfered(id.to_string()))?))
 }
@@ -22,8 +25,7 @@ impl Finishing {
         Finishing { most_bytes, pending: VecDeque::new() }
     }
 
-    /// `stored` hears of each pack that has become durable, with its size.
-    pub fn add(&mut self, pack: PackUpload, mut stored: impl FnMut((PackId, u64))) -> Result<()> {
+    pub fn add(&mut self, pack: PackUpload, mut stored: impl FnMut(Stored)) -> Result<()> {
         if self.most_bytes == 0 {
             return finish(pack).map(stored);
         }
@@ -31,11 +33,11 @@ impl Finishing {
         self.wait_for(self.most_bytes, &mut stored)
     }
 
-    pub fn drain(&mut self, mut stored: impl FnMut((PackId, u64))) -> Result<()> {
+    pub fn drain(&mut self, mut stored: impl FnMut(Stored)) -> Result<()> {
         self.wait_for(0, &mut stored)
     }
 
-    fn wait_for(&mut self, most_bytes: u64, stored: &mut impl FnMut((PackId, u64))) -> Result<()> {
+    fn wait_for(&mut self, most_bytes: u64, stored: &mut impl FnMut(Stored)) -> Result<()> {
         loop {
             let is_over = self.pending.iter().map(|it| it.0).sum::<u64>() >= most_bytes;
             let Some((_, oldest)) = self.pending.pop_front_if(|it| is_over || it.1.is_finished())

@@ -14,6 +14,7 @@ const MOST_THREADS: u64 = 256;
 const MOST_PER_SECOND: u32 = 1_000_000;
 
 #[derive(Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "there is only one, and it is boxed")]
 pub enum Probe {
     /// Show how checkpoints stall reads and commits, and compare the remedies
     Latency {

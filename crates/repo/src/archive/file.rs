@@ -87,7 +87,7 @@ pub struct WalFile {
     object: Box<dyn Object>,
     location: String,
     index: Index,
-    sealed: Option<Sealed>,
+    sealed: Option<Box<Sealed>>,
     fetched: OnceLock<Prefetched>,
 }
 
@@ -117,7 +117,13 @@ impl WalFile {
         {
             return Err(Error::damaged(location, "has a malformed index"));
         }
-        Ok(WalFile { object, location, index, sealed, fetched: OnceLock::new() })
+        Ok(WalFile {
+            object,
+            location,
+            index,
+            sealed: sealed.map(Box::new),
+            fetched: OnceLock::new(),
+        })
     }
 
     pub fn length(&self) -> usize {
