@@ -59,6 +59,8 @@ fn a_backup_follows_a_cascading_standby_onto_a_new_timeline() {
                 middle.promote();
                 add_table(&middle, "after_promotion", 1);
                 middle.sql("CHECKPOINT");
+                // One that is stuck sending to a paused client cannot be cancelled, and may block replay.
+                last.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event = 'ClientWrite' AND backend_type = 'client backend'");
                 last.catch_up_with(&middle);
                 last.sql("CHECKPOINT");
             })
