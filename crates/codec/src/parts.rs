@@ -9,6 +9,9 @@ use std::rc::Rc;
 use crate::span::{Span, indexes_where, select, set_bits_at};
 use crate::{Damaged, Result, simd};
 
+/// So many rows stay in the processor's first cache while one part after another is written to them.
+const ROWS_IN_CACHE: usize = 192;
+
 /// One piece of each row.
 pub enum Part {
     /// Numbers of the given number of bytes.
@@ -99,7 +102,13 @@ impl Parts {
 
     /// Writes each row at its position in `output`, where there must be zeros, and moves the position past it.
     pub fn write(&self, output: &mut [u8], positions: &mut [u32]) -> Result<()> {
-        self.parts.iter().try_for_each(|part| part.write(output, positions))
+        for parts in self.parts.chunk_by(|a, b| !a.is_nested() && !b.is_nested()) {
+            let at_once = if parts[0].is_nested() { positions.len().max(1) } else { ROWS_IN_CACHE };
+            for (first, positions) in (0..).step_by(at_once).zip(positions.chunks_mut(at_once)) {
+                parts.iter().try_for_each(|part| part.write(output, first, positions))?;
+            }
+        }
+        Ok(())
     }
 
     /// Writes the rows one after another into a new buffer.
@@ -125,22 +134,28 @@ impl Part {
         Part::Zeros(offsets.iter().enumerate().map(padding).collect())
     }
 
-    fn write(&self, output: &mut [u8], positions: &mut [u32]) -> Result<()> {
+    fn is_nested(&self) -> bool {
+        matches!(self, Part::Some(..) | Part::Lists { .. })
+    }
+
+    /// Writes this part of the rows from `first` on, one for each position. A nested part writes all its rows.
+    fn write(&self, output: &mut [u8], first: usize, positions: &mut [u32]) -> Result<()> {
+        let rows = first..first + positions.len();
         match self {
             Part::Numbers(width, values) => {
-                set_numbers(output, positions, values);
+                set_numbers(output, positions, &values[rows]);
                 simd::map_in_place(positions, |it| it.saturating_add(*width as u32));
             }
             Part::Words { values, lengths } => {
-                set_numbers(output, positions, values);
-                simd::update(positions, lengths, u32::saturating_add);
+                set_numbers(output, positions, &values[rows.clone()]);
+                simd::update(positions, &lengths[rows], u32::saturating_add);
             }
-            Part::Zeros(lengths) => simd::update(positions, lengths, u32::saturating_add),
+            Part::Zeros(lengths) => simd::update(positions, &lengths[rows], u32::saturating_add),
             Part::Repeated(bytes) => {
                 positions.iter_mut().try_for_each(|position| copy(output, position, bytes))?
             }
             Part::Slices(bytes, spans) => {
-                for (position, span) in positions.iter_mut().zip(spans) {
+                for (position, span) in positions.iter_mut().zip(&spans[rows]) {
                     copy(output, position, span.of(bytes))?;
                 }
             }

@@ -16,7 +16,7 @@ pub use nulls::Nulls;
 
 use crate::column::{integers, strings};
 use crate::parts::{Part, Parts, split_by_flag};
-use crate::span::{Span, group_indexes, mask, number_at, select};
+use crate::span::{Span, align, group_indexes, mask, number_at, select};
 use crate::stream::{Reader, Writer};
 use crate::{Result, ensure, simd};
 
@@ -85,8 +85,9 @@ fn split(
     nulls: &Nulls,
     misfits: &mut [u64],
 ) -> (Vec<Column>, Vec<Span>) {
-    let (mut columns, mut rests) = (Vec::new(), rows.to_vec());
-    for &field in layout {
+    let (mut columns, fields, bytes) = split_leading_numbers(layout, source, rows, misfits);
+    let mut rests = simd::map(rows, |row| row.skip(bytes.min(row.len())));
+    for &field in &layout[fields..] {
         let mut cursor = Cursor { source, rows, rests: &mut rests, misfits };
         match field.attribute {
             Some(attribute) => {
@@ -97,6 +98,33 @@ fn split(
         }
     }
     (columns, rests)
+}
+
+/// Does the work of [`split`] for the first fields, as far as each is a number that every row has at the same offset.
+/// That is several times as fast. Also returns how many fields and bytes those are.
+fn split_leading_numbers(
+    layout: &[Field],
+    source: &[u8],
+    rows: &[Span],
+    misfits: &mut [u64],
+) -> (Vec<Column>, usize, usize) {
+    let (mut columns, mut end) = (Vec::new(), 0);
+    for field in layout {
+        let (None, Some(width @ 1..=8)) = (field.attribute, field.width.map(usize::from)) else {
+            break;
+        };
+        let (start, column) = (align(end, field.alignment.into()), |offset, width| {
+            Vec::from_iter(rows.iter().map(|row| row.number(source, offset, width)))
+        });
+        if start != end {
+            simd::update(misfits, &column(end, start - end), |it, padding| it | padding.min(1));
+        }
+        columns.push(Column::Numbers(column(start, width), width));
+        end = start + width;
+    }
+    simd::update(misfits, rows, |it, row| it | u64::from(row.len() < end));
+    let fields = columns.len();
+    (columns, fields, end)
 }
 
 struct Cursor<'a> {

@@ -22,7 +22,11 @@ impl InstructionSet {
     /// The best set that this processor has.
     pub fn best() -> InstructionSet {
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2") {
+        if is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("bmi1")
+            && is_x86_feature_detected!("bmi2")
+            && is_x86_feature_detected!("popcnt")
+        {
             // Processors from before VBMI2 lower their clock for 512-bit instructions, which the database
             // would feel.
             let has_avx512 = is_x86_feature_detected!("avx512vbmi2")
@@ -44,11 +48,11 @@ impl InstructionSet {
 pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
     {
-        #[target_feature(enable = "avx2,bmi2")]
+        #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
         fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
-        #[target_feature(enable = "avx2,bmi2,avx512vbmi2,avx512dq,avx512vl")]
+        #[target_feature(enable = "avx2,bmi1,bmi2,popcnt,avx512vbmi2,avx512dq,avx512vl")]
         fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
             work()
         }

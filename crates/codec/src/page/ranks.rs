@@ -12,6 +12,14 @@ const FROM_THE_END: u64 = 2;
 
 /// Returns each item's rank, if the items fill the page from `upper` to `special` exactly.
 pub fn ranks(page: &Page, items: &[Span]) -> Option<Vec<u16>> {
+    simd::vectorized(
+        #[inline(always)]
+        || count_items_above(page, items),
+    )
+}
+
+#[inline(always)]
+fn count_items_above(page: &Page, items: &[Span]) -> Option<Vec<u16>> {
     // One bit for every 8 bytes of the page marks where an item starts, and another where one ends.
     let (mut starts, mut ends) = ([0u64; BLCKSZ / 512 + 1], [0u64; BLCKSZ / 512 + 1]);
     let mark = |bits: &mut [u64], offset: usize| bits[offset / 512] |= 1 << (offset / 8 % 64);

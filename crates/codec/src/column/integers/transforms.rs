@@ -32,15 +32,35 @@ pub fn halves(values: &[u64], width: usize) -> [Vec<u64>; 2] {
 
 /// The value of each run of equal values, and one less than its length.
 pub fn runs(values: &[u64]) -> (Vec<u64>, Vec<u64>) {
-    let (mut ends, mut count) = (vec![0u32; values.len()], 0);
-    for (index, pair) in values.windows(2).enumerate() {
-        ends[count] = index as u32;
-        count += usize::from(pair[0] != pair[1]);
-    }
-    ends[count] = values.len() as u32 - 1;
-    let (ends, mut start) = (&ends[..=count], 0);
+    let (ends, mut start) = (run_ends(values), 0);
     let extra_length = |&end: &u32| u64::from(end - std::mem::replace(&mut start, end + 1));
-    (crate::span::select(values, ends), ends.iter().map(extra_length).collect())
+    (crate::span::select(values, &ends), ends.iter().map(extra_length).collect())
+}
+
+/// The index of the last value of each run. `values` is not empty.
+fn run_ends(values: &[u64]) -> Vec<u32> {
+    const AT_ONCE: usize = 32;
+    let mut ends = Vec::with_capacity(values.len());
+    let (groups, rest) = values[1..].as_chunks::<AT_ONCE>();
+    simd::vectorized(
+        #[inline(always)]
+        || {
+            let previous = values.as_chunks::<AT_ONCE>().0;
+            for ((start, next), previous) in (0..).step_by(AT_ONCE).zip(groups).zip(previous) {
+                let bit = |index: usize| u32::from(next[index] != previous[index]) << index;
+                let mut changes = (0..AT_ONCE).fold(0, |bits, index| bits | bit(index));
+                ends.extend((0..changes.count_ones()).map(|_| {
+                    let index = changes.trailing_zeros();
+                    changes &= changes - 1;
+                    start + index
+                }));
+            }
+        },
+    );
+    let last = values.len() - 1;
+    let is_end = |&index: &usize| index == last || values[index] != values[index + 1];
+    ends.extend((last - rest.len()..=last).filter(is_end).map(|index| index as u32));
+    ends
 }
 
 pub fn expand_runs(distinct: &[u64], extra_lengths: &[u64], count: usize) -> Result<Vec<u64>> {
