@@ -34,6 +34,8 @@ const WAL: u8 = 2;
 
 /// The bytes that zstd is tried on, to tell whether it might do better on the whole frame.
 const TRIAL_BYTES: usize = 2 * page::BLCKSZ;
+/// A frame that has shrunk this many times has too little left to gain for the trial to be worth its time.
+const AMPLE_RATIO: usize = 64;
 
 /// How many times a frame's size its columns may take in memory.
 const MEMORY_FACTOR: usize = 40;
@@ -121,6 +123,9 @@ impl Encoder {
     fn might_lose_to_zstd(&mut self, frame: &[u8]) -> bool {
         if frame.len() <= 2 * TRIAL_BYTES {
             return true;
+        }
+        if self.encoded.len() < frame.len() / AMPLE_RATIO {
+            return false;
         }
         let trial = &frame[(frame.len() / 2) & !(page::BLCKSZ - 1)..][..TRIAL_BYTES];
         let trial_size = self.writer.measure(|writer| bytes::write(writer, trial, 1));

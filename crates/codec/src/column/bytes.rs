@@ -9,8 +9,8 @@ const ZSTD: u8 = 2;
 const PACKED: u8 = 3;
 const HEXADECIMAL: u8 = 4;
 
-/// Shorter runs go into the control stream, since a zstd frame and its tables would cost more than they save.
-const MIN_BULK_BYTES: usize = 96;
+/// Shorter runs go into the control stream, since a zstd frame and its tables would cost more bytes and time.
+const MIN_BULK_BYTES: usize = 1024;
 /// Text is a small part of a frame, and gains more from a higher zstd level than anything else does.
 const TEXT_LEVEL: i32 = 3;
 
