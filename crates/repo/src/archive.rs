@@ -205,7 +205,11 @@ impl<'r> WalObjects<'r> {
         origin: Option<Digest>,
         window: &Arc<WriteWindow>,
     ) -> Result<()> {
-        let upload = self.upload(name, frames, origin, Timestamp::now(), window)?;
+        self.finish_replacing(name, self.upload(name, frames, origin, Timestamp::now(), window)?)
+    }
+
+    /// Finishes the upload of the file `name`, in place of any file of that name.
+    pub(crate) fn finish_replacing(&self, name: &str, upload: Box<dyn Upload>) -> Result<()> {
         // Separate parity that outlived the old file could turn the new one back into it.
         self.repository.store.delete(&parity_name(&self.object_of(name)))?;
         Ok(upload.finish_replacing()?)

@@ -229,3 +229,28 @@ fn a_frame_of_which_each_side_has_kept_other_blocks_is_merged() {
         synthetic::assert_whole(second.path(), id, &files);
     }
 }
+
+#[test]
+fn a_wal_file_that_a_second_repository_replaces_leaves_no_parity_of_its_old_bytes() {
+    let [first, second] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let (from, to, workers) = (&open(first.path()), &open(second.path()), &workers());
+    let (name, copier) =
+        ("000000010000000000000000", Copier { from, to, workers, observer: &NoObserver });
+    back_up_a_change(from, &mut Files::new(), &mut fastrand::Rng::with_seed(1));
+    let frame = Encoder::new(Compression::None).encode_wal(&noise(1, 100), &mut [0; 100]);
+    from.archive(1).put(name, &[frame], None, workers.pacer.window()).unwrap();
+    copier.run(&[]).unwrap();
+    let object = to.archive(1).object_of(name);
+    // Format 1 keeps a WAL file's parity in an object of its own, which stays when the format is upgraded.
+    let parity = second.path().join(object.replacen("wal", "wal_parity", 1));
+    std::fs::create_dir_all(parity.parent().unwrap()).unwrap();
+    for is_mending in [false, true] {
+        std::fs::write(&parity, noise(2, 100)).unwrap();
+        to.archive(1).mark(name, WalMark::Damaged).unwrap();
+        match is_mending {
+            false => assert_eq!(copier.run(&[]).unwrap().wal_files, 1),
+            true => assert!(copier.mend(&[object.clone()].into()).unwrap().contains(&object)),
+        }
+        assert!(!parity.exists(), "{is_mending}");
+    }
+}

@@ -218,8 +218,8 @@ impl Copier<'_> {
             });
             let Ok(frames) = split_damage(frames.collect::<Result<Vec<_>>>())? else { continue };
             let time = file.sealed_at().unwrap_or_else(jiff::Timestamp::now);
-            to.upload(&name, &frames, None, time, self.workers.pacer.window())?
-                .finish_replacing()?;
+            let upload = to.upload(&name, &frames, None, time, self.workers.pacer.window())?;
+            to.finish_replacing(&name, upload)?;
             to.unmark(&name, WalMark::Damaged)?;
             mended.push(to.object_of(&name));
         }

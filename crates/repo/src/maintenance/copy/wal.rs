@@ -133,7 +133,7 @@ impl Copier<'_> {
                     let upload =
                         to.upload(name, &frames, None, time, self.workers.pacer.window())?;
                     if is_damaged_there(name) {
-                        upload.finish_replacing()?;
+                        to.finish_replacing(name, upload)?;
                         to.unmark(name, WalMark::Damaged)?;
                     } else {
                         upload.finish()?;

@@ -17,12 +17,16 @@ use crate::storage::objects::Objects;
 use crate::storage::parity::{ParityUpload, Protection, read_leniently};
 use crate::{Result, WalFile};
 
-/// An object's size and last bytes, which cover the digests of all others. `None` if the object cannot be opened.
+/// An object's size and last bytes, which cover the digests of all others. `None` if the object cannot be opened,
+/// and for a pack, whose name never stands for other bytes.
 #[derive(PartialEq)]
 pub(super) struct Version(Option<(u64, Vec<u8>)>);
 
 impl Version {
     pub fn of(store: &Objects, name: &str) -> Result<Self> {
+        if PackObject::parse(name).is_some() {
+            return Ok(Version(None));
+        }
         let Some(object) = store.open_if_readable(name)? else { return Ok(Version(None)) };
         let end = object.size().saturating_sub(SECTOR_BYTES as u64)..object.size();
         Ok(Version(Some((object.size(), read_leniently(&*object, end)?))))
