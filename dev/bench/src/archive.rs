@@ -8,7 +8,7 @@ use anyhow::{Error, Result, ensure};
 use testkit::Run;
 use testkit::page_cache::{evict, warm};
 
-use crate::harness::Harness;
+use crate::harness::{Harness, remove_tree};
 use crate::machine::cores;
 use crate::measure::size_mib;
 use crate::rows::{Row, Tool, pgbackrest, pgbackrest_zstd};
@@ -164,5 +164,8 @@ fn fetch(harness: &Harness, row: Row, names: &[String]) -> Result<f64> {
         "the last fetched segment differs from the one in pg_wal"
     );
     fs::remove_file(destination)?;
-    crate::harness::remove_tree(&folder.join("pgquiet_prefetch")).map(|()| seconds)
+    // pgquiet's background process may still be fetching later segments into that folder.
+    let is_removed = || remove_tree(&folder.join("pgquiet_prefetch")).is_ok();
+    testkit::wait_until("the prefetched segments to be removed", is_removed);
+    Ok(seconds)
 }
