@@ -148,11 +148,14 @@ fn replace_parity(repository: &Repository, name: &str, pacer: &Pacer) -> Result<
     let store = repository.store();
     let version = Version::of(store, name)?;
     let Some(object) = HealingObject::open(store, name)? else { return Ok(Outcome::Obsolete) };
+    // Once the end of a group's parity is damaged, only the group's record says where its data ends.
+    let size = StoredGroup::with_data(store, name)?.map_or(object.size(), |it| it.record.data.size);
     let (protection, _fetched) =
-        (protection_of(repository, name, &object)?, object.prefetch(0..object.size()));
-    let pieces = (0..object.size()).step_by(FRAME_BYTES).map(|offset| {
-        pacer.throttle((object.size() - offset).min(FRAME_BYTES as u64))?;
-        object.read(offset, FRAME_BYTES)
+        (protection_of(repository, name, &object)?, object.prefetch(0..size));
+    let pieces = (0..size).step_by(FRAME_BYTES).map(|offset| {
+        let length = (size - offset).min(FRAME_BYTES as u64);
+        pacer.throttle(length)?;
+        object.read(offset, length as usize)
     });
     let write = || {
         if !protection.is_appended {
@@ -165,7 +168,7 @@ fn replace_parity(repository: &Repository, name: &str, pacer: &Pacer) -> Result<
         pieces.into_iter().try_for_each(|piece| replacement.append(&piece?))?;
         replacement.finish(&version)
     };
-    if object.size() == 0 {
+    if size == 0 {
         return Ok(Outcome::Failed);
     }
     Ok(split_damage(write())?.unwrap_or(Outcome::Failed))

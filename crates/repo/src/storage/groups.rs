@@ -68,6 +68,14 @@ impl StoredGroup {
         groups.into_iter().filter_map(Result::transpose).collect()
     }
 
+    /// Finds the group whose data is the object `name`.
+    pub fn with_data(store: &Objects, name: &str) -> Result<Option<StoredGroup>> {
+        if !name.starts_with(PARITY) {
+            return Ok(None);
+        }
+        Ok(StoredGroup::all(store)?.into_iter().find(|group| group.data_name() == name))
+    }
+
     pub fn record_name(&self) -> String {
         format!("{GROUPS}/{}", self.id)
     }

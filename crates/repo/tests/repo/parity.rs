@@ -105,6 +105,23 @@ fn a_group_outlasts_a_member_that_is_to_be_rewritten_and_is_damaged_beyond_its_o
 }
 
 #[test]
+fn a_groups_data_gets_its_parity_back_if_the_end_of_that_is_damaged_or_cut_off() {
+    let (history, _) = with_a_lost_pack();
+    verify_and_mend(&open(history.path()));
+    let is_data = |(name, _): &(String, _)| name.ends_with(".data");
+    let (name, intact) = history.snapshot().into_iter().find(is_data).unwrap();
+    let (path, last_sector) = (history.path().join(name), (intact.len() - 1) / 4096 * 4096);
+    let zeroed = [&intact[..last_sector], &vec![0; intact.len() - last_sector]].concat();
+    let data_bytes =
+        u64::from_le_bytes(*intact[intact.len() - 20..].first_chunk().unwrap()) as usize;
+    for damaged in [&zeroed, &intact[..last_sector], &intact[..data_bytes + 1]] {
+        fs::write(&path, damaged).unwrap();
+        assert_eq!(verify_and_mend(&open(history.path())).unmended, []);
+        assert!(fs::read(&path).unwrap() == intact, "{} bytes", damaged.len());
+    }
+}
+
+#[test]
 fn a_copy_into_a_repository_with_a_lost_pack_keeps_all_that_the_pack_had() {
     let (second, lost) = with_a_lost_pack();
     let mut first = second.copy();

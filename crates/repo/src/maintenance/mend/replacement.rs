@@ -77,6 +77,6 @@ fn is_intact(store: &Objects, name: &str, bytes: Vec<u8>) -> Result<bool> {
     if name.starts_with("wal/") {
         return WalFile::is_intact(store, name, bytes);
     }
-    let (groups, contents) = (StoredGroup::all(store)?, Contents::of(&bytes));
-    Ok(groups.iter().any(|group| group.data_name() == name && group.record.data == contents))
+    let group = StoredGroup::with_data(store, name)?;
+    Ok(group.is_some_and(|group| group.record.data == Contents::of(&bytes)))
 }
