@@ -296,6 +296,7 @@ need_filesystem_tools() {
     have mkfs.ext4 || missing+=(e2fsprogs)
     have mkfs.xfs || missing+=(xfsprogs)
     have mkfs.btrfs || missing+=(btrfs-progs)
+    have fusermount3 || missing+=(fuse3)
     ((${#missing[@]} == 0)) || apt_install "${missing[@]}" || true
 }
 
@@ -319,6 +320,20 @@ exec_on_memory_disk() {
     # shellcheck disable=SC2016
     exec unshare --mount sh -c \
         'mount -o loop "$0" "$TMPDIR" && chmod 1777 "$TMPDIR"; rm "$0"; exec "$@"' "$image" "$@"
+}
+
+is_fuse_open_to_all() { [[ -c /dev/fuse && $(stat --format=%a /dev/fuse) == *6 ]]; }
+can_open_fuse_to_all() { ((EUID == 0)) && [[ -c /dev/fuse ]] && unshare --mount true; }
+
+# fuse_wrapper: prints, one word to a line, what must precede a command so that the server's user can open /dev/fuse.
+# udev lets every user do that. Where none runs, root gives the command a device node in a mount namespace of its own.
+fuse_wrapper() {
+    ! is_fuse_open_to_all && can_open_fuse_to_all || return 0
+    mkdir -p "$TOOLS/fuse"
+    # shellcheck disable=SC2016
+    printf '%s\n' unshare --mount sh -c \
+        'mount -t tmpfs tmpfs "$0" && mknod -m 666 "$0/fuse" c 10 229 && mount --bind "$0/fuse" /dev/fuse; exec "$@"' \
+        "$TOOLS/fuse"
 }
 
 need_python() {

@@ -42,6 +42,10 @@ impl Postmaster {
         matches!(self.line(8).trim(), "" | "starting")
     }
 
+    pub fn takes_connections(&self) -> bool {
+        self.line(8).trim() == "ready"
+    }
+
     /// Returns the connection parameters `target`, with the host and port from postmaster.pid as defaults.
     pub fn address(&self, target: &Target) -> Target {
         let host = match (self.line(5), self.line(6)) {

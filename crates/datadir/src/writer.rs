@@ -55,6 +55,14 @@ impl<'a> DataDirWriter<'a> {
         self.directories().create(path)
     }
 
+    /// Creates a symbolic link at the top of the data directory.
+    pub fn make_link(&self, name: &str, target: &Path) -> Result<()> {
+        let (directory, layout) = (self.directories().data_directory(), self.directories().layout);
+        rustix::fs::symlinkat(target, directory, name)
+            .and_then(|()| layout.ownership.apply_to_link(directory, name))
+            .map_err(self.file_error("create", Path::new(name)))
+    }
+
     /// Returns a file of `size` bytes that is not created until it is first used. Its directory must exist.
     pub fn file<'file>(
         &'file self,

@@ -46,6 +46,8 @@ pub struct RecoveryRequest {
     pub must_stop: bool,
     /// Take damaged WAL for a gap, so that the refusal says where the readable WAL ends.
     pub damage_is_gap: bool,
+    /// Fill in [`Replay::read_pages`].
+    pub lists_read_pages: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -115,6 +117,9 @@ pub struct Replay {
     /// The OIDs of the databases whose directories are copied during WAL replay, as the source of a CREATE
     /// DATABASE or ALTER DATABASE SET TABLESPACE.
     pub copied_databases: Vec<u32>,
+    /// The first of the pages that replay reads from the backup's files, in order. Those are the pages whose first
+    /// record does not replace them.
+    pub read_pages: Vec<pgformat::wal::BlockReference>,
 }
 
 impl Replay {

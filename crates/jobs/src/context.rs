@@ -119,17 +119,22 @@ impl JobContext {
     /// job also runs if that server is down.
     pub fn run_yielding<T>(&self, job: impl FnOnce() -> Result<T>) -> Result<Measured<T>> {
         self.run_paced(|governor| {
-            let watch = |target: &Target| {
-                Server::connect(&target.clone().with(c"connect_timeout", "2"), self.interrupt())
+            self.watch_server_to_yield_to(governor);
+            job()
+        })
+    }
+
+    /// Has `governor` watch the server that [`Self::yield_to`] names, or else the servers on this host.
+    pub(crate) fn watch_server_to_yield_to(&self, governor: &Governor) {
+        let watch = |target: &Target| {
+            Server::connect(&target.clone().with(c"connect_timeout", "2"), self.interrupt())
                     .and_then(|mut server| server.attach_sensor(governor, &*self.observer))
                     .inspect_err(|_| self.observer.note("the server whose query latency should throttle this command cannot be reached, so the command is throttled to spare the PostgreSQL servers on this host instead"))
                     .is_ok()
-            };
-            if governor.is_automatic() && !self.yield_to.as_ref().is_some_and(watch) {
-                governor.watch(LocalServerSensor::default());
-            }
-            job()
-        })
+        };
+        if governor.is_automatic() && !self.yield_to.as_ref().is_some_and(watch) {
+            governor.watch(LocalServerSensor::default());
+        }
     }
 
     /// Stores the result of `check`, `verify`, `drill` or `backup --audit` in the repository for `pgquiet

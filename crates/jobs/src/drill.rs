@@ -1,5 +1,5 @@
-//! `drill` and `extract`: recover a backup in a scratch directory, in a temporary server. That server accepts
-//! no connection from other users or hosts, and cannot connect anywhere once it has recovered.
+//! `drill`, `extract` and `open`: recover a backup in a scratch directory, in a temporary server. That server
+//! accepts no connection from other users or hosts, and cannot connect anywhere once it has recovered.
 //!
 //! The temporary server is queried only through PostgreSQL's client programs, which get none of the user's
 //! `PG*` variables. PGHOSTADDR or a service file could send a connection from this process to the live server.
@@ -10,6 +10,7 @@ mod checks;
 mod error;
 pub mod extract;
 mod job;
+pub mod open;
 mod process;
 mod restored;
 mod run;

@@ -12,6 +12,7 @@ mod context;
 pub mod copy;
 pub mod drill;
 pub mod expire;
+pub mod fill;
 pub mod health;
 pub mod keys;
 pub mod list;

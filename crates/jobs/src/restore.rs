@@ -61,6 +61,9 @@ pub struct Options {
     pub delta: bool,
     /// If no backup can be restored whole, restore what is readable, and report the rest as lost.
     pub salvage: bool,
+    /// Leave the databases' files to a filler, and start that. These are the arguments that make
+    /// [`JobContext::program`](crate::JobContext::program) call [`fill::serve`](crate::fill::serve).
+    pub instant: Option<Vec<std::ffi::OsString>>,
     /// Check that the restore is possible, but write neither to the data directory nor to the repository.
     pub dry_run: bool,
     /// The folder of the PostgreSQL programs that will run the server. `None` looks on PATH, and then where
@@ -115,7 +118,7 @@ pub struct Report {
     /// the backed-up server had them from elsewhere, or so that the server starts on this host.
     pub adjusted_settings: Vec<(String, String)>,
     pub seconds: f64,
-    /// How the restore's I/O was throttled. `None` in a dry run.
+    /// How the restore's I/O was throttled. `None` in a dry run and in an instant restore.
     pub pacing: Option<pacing::Report>,
 }
 

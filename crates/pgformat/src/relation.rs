@@ -110,6 +110,17 @@ impl RelationFile {
         let relation = RelFileLocator { tablespace, database, number };
         Some(RelationFile { relation, fork, segment })
     }
+
+    /// The file's path, relative to the data directory.
+    pub fn path(self, version_directory: &str) -> String {
+        let RelFileLocator { tablespace, database, number } = self.relation;
+        let fork = if self.fork == Fork::Main { String::new() } else { format!("_{}", self.fork) };
+        let segment = if self.segment == 0 { String::new() } else { format!(".{}", self.segment) };
+        format!(
+            "{}/{number}{fork}{segment}",
+            database_path(tablespace, database, version_directory)
+        )
+    }
 }
 
 /// The directory of a database's files in one tablespace, relative to the data directory

@@ -26,7 +26,7 @@ use shared::{CONNECTION, max_rate};
 pub use shared::{Common, KeyFiles, Pace, Pacing, RepositoryArgs, Yielding};
 
 pub use self::backup::{Adopt, Backup};
-pub use self::restore::Restore;
+pub use self::restore::{Fill, Restore};
 use crate::units;
 
 const AFTER_HELP: &str = "\
@@ -58,6 +58,8 @@ pub enum Command {
     Backup(Backup),
     /// Restore a backup into a data directory, which recovers when you start it with pg_ctl
     Restore(Box<Restore>),
+    /// Show the progress of `restore --instant`, and resume it if it has been stopped
+    Fill(Box<Fill>),
     /// Declare the connected server, such as one restored after a disaster, to be the production server, so
     /// that `pgquiet restore` uses its backups and WAL by default
     Adopt(Adopt),
@@ -69,6 +71,9 @@ pub enum Command {
     Check(check::Check),
     /// Test a backup: recover it in a temporary server, and run amcheck and your queries
     Drill(Box<drill::Drill>),
+    /// Run psql, or another command, on the databases as they were at a recovery target
+    #[command(after_help = "Exit status: that of the command, once it has started.")]
+    Open(Box<drill::Open>),
     /// Dump a table as it was at a recovery target, without restoring the whole cluster
     Extract(Box<drill::Extract>),
     /// Report known problems with the backups and the server, as a monitoring check

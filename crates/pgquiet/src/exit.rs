@@ -14,6 +14,8 @@ pub enum Exit {
     /// `wal fetch` has established that the repository does not have the requested file.
     Absent,
     Status(Level),
+    /// The exit code of the command that `pgquiet open` ran.
+    OfCommand(u8),
 }
 
 /// The set of exit codes that a command uses. Scripts and servers depend on these codes.
@@ -46,7 +48,7 @@ impl Convention {
         }
         let is_folder = |flag: &&[u8]| flag.starts_with(b"-D") || flag.starts_with(b"--dir");
         match &rest[..] {
-            [b"probe" | b"drill" | b"extract", ..] => Convention::Pgquiet,
+            [b"probe" | b"drill" | b"extract" | b"open", ..] => Convention::Pgquiet,
             [b"status", ..] => Convention::Monitor,
             [b"basebackup" | b"combine", ..] => Convention::Replacement,
             [b"wal", b"stream", flags @ ..] if flags.iter().any(is_folder) => {
@@ -68,6 +70,7 @@ impl Convention {
         ExitCode::from(match (exit, self) {
             (Exit::Done, _) => 0,
             (Exit::Absent, _) => 1,
+            (Exit::OfCommand(code), _) => code,
             (Exit::Status(level), _) => level.code(),
             (_, Convention::Monitor) => Level::Unknown.code(),
             (_, Convention::RestoreCommand) => 126,

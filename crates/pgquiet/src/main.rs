@@ -98,9 +98,11 @@ fn run(command: Command, console: &Console) -> Result<Exit> {
     match command {
         Command::Backup(args) => commands::backup::run(&args, process),
         Command::Restore(args) => commands::restore::run(&args, process),
+        Command::Fill(args) => commands::fill::run(&args, process),
         Command::Adopt(args) => commands::adopt::run(&args, process),
         Command::Check(args) => commands::check::run(&args, process),
         Command::Drill(args) => commands::drill::run(&args, process),
+        Command::Open(args) => commands::open::run(&args, process),
         Command::Extract(args) => commands::extract::run(&args, process),
         Command::Status(args) => commands::status::run(&args, process),
         Command::StatusOfAll(args) => commands::status::all::run(&args, process),

@@ -2,7 +2,7 @@
 
 use std::ops::{Range, Sub};
 
-use derive_more::{BitAnd, BitOr, BitOrAssign};
+use derive_more::{BitAnd, BitOr, BitOrAssign, From, Into};
 use serde::{Deserialize, Serialize};
 
 use crate::FRAME_BLOCKS;
@@ -13,7 +13,19 @@ const _: () = assert!(FRAME_BLOCKS == u128::BITS as usize);
 ///
 /// Repositories store this type: do not change how it is serialized.
 #[derive(
-    Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, BitAnd, BitOr, BitOrAssign,
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    BitAnd,
+    BitOr,
+    BitOrAssign,
+    From,
+    Into,
 )]
 pub struct BlockSet(u128);
 

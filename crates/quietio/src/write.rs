@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, RwLock};
 
 use rustix::fs::{FallocateFlags, copy_file_range};
 
@@ -33,6 +33,8 @@ pub struct WriteWindow {
     flush_device: AtomicBool,
     state: Mutex<State>,
     changed: Condvar,
+    /// Locked for reading from the start of a wait for write-back until its failure is known to all.
+    waits: RwLock<()>,
 }
 
 #[derive(Default)]
@@ -60,6 +62,7 @@ impl WriteWindow {
             flush_device: AtomicBool::new(false),
             state: Mutex::default(),
             changed: Condvar::new(),
+            waits: RwLock::default(),
         }
     }
 
@@ -139,6 +142,13 @@ impl WriteWindow {
         self.wait_until(|state| state.dirty_bytes == 0).map(drop)
     }
 
+    /// Fails if a write-back is known to have failed. After an fsync, this does for that file what
+    /// [`WriteWindow::drain`] does before one, and need not wait for the other writers to stop.
+    pub fn check(&self) -> io::Result<()> {
+        drop(self.waits.write());
+        self.wait_until(|_| true).map(drop)
+    }
+
     fn reserve(&self, length: u64) -> io::Result<()> {
         let max_ranges = MAX_WAITING_RANGES.min(OpenFileBudget::of_this_process().written_files);
         let mut state = self.wait_until(|state| {
@@ -166,6 +176,7 @@ impl WriteWindow {
                 continue;
             };
             drop(state);
+            let _waiting = self.waits.read();
             let result = self.flush_and_evict(&oldest);
             state = self.lock();
             state.dirty_bytes -= oldest.length;

@@ -218,7 +218,12 @@ impl Cluster {
 
     /// Simulates a crash, by sending SIGKILL to the postmaster and all its children.
     pub fn kill(&mut self) {
-        let postmaster = self.postmaster_pid().expect("the server is not running");
+        assert!(self.kill_if_running(), "the server is not running");
+    }
+
+    /// As [`Cluster::kill`], for a server that may have crashed by itself. Returns whether it was running.
+    pub fn kill_if_running(&mut self) -> bool {
+        let Some(postmaster) = self.postmaster_pid() else { return false };
         let signal = |pid: u32, signal| {
             // A backend may have exited by itself.
             let _ = Pid::from_raw(pid.cast_signed()).map(|pid| kill_process(pid, signal));
@@ -232,6 +237,7 @@ impl Cluster {
         // the next start.
         let _ = fs::remove_file(self.socket_lock());
         let _ = fs::remove_file(self.data_dir.join("postmaster.pid"));
+        true
     }
 
     /// Returns the postmaster's process id, or `None` if the server is not running.

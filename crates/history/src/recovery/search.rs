@@ -318,6 +318,7 @@ impl Search<'_> {
             last_commit: last.last_commit,
             limits: attempt.limits,
             copied_databases: attempt.copied_databases.iter().copied().collect(),
+            read_pages: attempt.read_pages.clone(),
             created_tablespaces: tablespaces.map(|(_, created)| created.clone()).collect(),
             in_place_edits: attempt.in_place_edits.clone(),
         };

@@ -1,13 +1,14 @@
 //! Searches for a recovery target in the WAL of one timeline and its ancestors, starting from the newest
 //! backup before the target.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ops::ControlFlow;
 
 use jiff::Timestamp;
 use pgformat::encoding::ClusterEncodings;
+use pgformat::relation::{Fork, RelFileLocator};
 use pgformat::wal::Segment;
-use pgformat::wal::{ByteEdit, Record};
+use pgformat::wal::{BlockReference, ByteEdit, Record};
 use pgformat::{Lsn, RawPath, Tablespace, Timeline};
 use quietio::{Error, Result};
 use repo::{BackupList, BackupRecord, is_in_future};
@@ -17,6 +18,9 @@ use crate::branch::Branch;
 use crate::encodings;
 use crate::scan::{ScanEnd, WalScan};
 use crate::time::show_time;
+
+/// After how many distinct pages the listing of those that replay reads ends. This bounds its memory.
+const MAX_NAMED_PAGES: usize = 1 << 20;
 
 /// A WAL record after which recovery could stop.
 #[derive(Debug, Clone, Copy)]
@@ -57,6 +61,7 @@ pub(super) struct Attempt<'a> {
     pub tablespaces: Vec<(Lsn, Tablespace)>,
     pub in_place_edits: Vec<ByteEdit>,
     pub copied_databases: BTreeSet<u32>,
+    pub read_pages: Vec<BlockReference>,
 }
 
 impl<'a> Attempt<'a> {
@@ -72,6 +77,7 @@ impl<'a> Attempt<'a> {
             tablespaces: Vec::new(),
             in_place_edits: Vec::new(),
             copied_databases: BTreeSet::new(),
+            read_pages: Vec::new(),
         }
     }
 
@@ -132,6 +138,7 @@ pub(super) fn along_branch<'a>(
             last: None,
             last_transaction_end: None,
             ended_by: None,
+            named_pages: HashSet::new(),
         };
         let attempt = seeker.run(scan, searched_from)?;
         match attempt.result {
@@ -201,6 +208,7 @@ struct Seeker<'w, 'a> {
     last_transaction_end: Option<StopPoint>,
     /// The time in the WAL record that showed the target time to have passed.
     ended_by: Option<Timestamp>,
+    named_pages: HashSet<(RelFileLocator, Fork, u32)>,
 }
 
 impl<'a> Seeker<'_, 'a> {
@@ -321,11 +329,17 @@ impl<'a> Seeker<'_, 'a> {
         is_target.then_some(self.last)
     }
 
-    /// Collects the parameter changes, new tablespaces and copied databases that replaying this WAL record
-    /// involves.
+    /// Collects the parameter changes, new tablespaces, copied databases and reads that replaying this WAL
+    /// record involves.
     fn note_requirements(&mut self, record: &Record<'_>) {
         if let Some((limits, _)) = record.parameter_change() {
             self.attempt.limits = std::array::from_fn(|it| limits[it].max(self.attempt.limits[it]));
+        }
+        if self.request.lists_read_pages && self.named_pages.len() < MAX_NAMED_PAGES {
+            let is_read = |it: &&BlockReference| {
+                self.named_pages.insert((it.relation, it.fork, it.block)) && !it.replaces_page
+            };
+            self.attempt.read_pages.extend(record.blocks().iter().filter(is_read));
         }
         self.attempt.copied_databases.extend(record.copied_database().map(|(_, old)| old));
         if let Some((oid, location)) = record.created_tablespace() {

@@ -41,6 +41,7 @@ pub fn request(target: Target) -> RecoveryRequest {
         standby: false,
         must_stop: false,
         damage_is_gap: false,
+        lists_read_pages: false,
     }
 }
 

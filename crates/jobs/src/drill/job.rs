@@ -13,6 +13,7 @@ use crate::{JobContext, Measured, OpenRepository};
 pub(crate) struct Job<'a> {
     pub context: &'a JobContext,
     pub repository: &'a Repository,
+    pub planned: &'a PlannedRecovery,
     pub record: &'a BackupRecord,
     /// The recovery settings that make the temporary server stop at the last WAL record that was planned for
     /// replay, and promote there.
@@ -45,6 +46,7 @@ pub(super) fn run<T>(
         let job = Job {
             context,
             repository,
+            planned: &planned,
             record: &planned.record,
             recovery: restore::recovery_config(
                 context,

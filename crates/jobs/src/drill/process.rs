@@ -43,10 +43,7 @@ pub(crate) struct Process<'a> {
 impl<'a> Launcher<'a> {
     pub fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
-        let names = std::env::vars_os().map(|(name, _)| name);
-        for name in names.filter(|name| name.as_encoded_bytes().starts_with(b"PG")) {
-            command.env_remove(name);
-        }
+        remove_libpq_variables(&mut command);
         if let Some((user, group)) = self.user {
             command.uid(user).gid(group);
         }
@@ -57,7 +54,26 @@ impl<'a> Launcher<'a> {
     }
 
     pub fn spawn(&'a self, command: &mut Command, stop_signal: Signal) -> Result<Process<'a>> {
-        let (low_priority, parent) = (self.low_priority, rustix::process::getpid());
+        self.spawn_with_priority(command, stop_signal, self.low_priority)
+    }
+
+    /// Runs a command of the user's, on this process's terminal. Ctrl-C is then for that command alone, as it
+    /// cancels a query in psql.
+    pub fn run_in_foreground(&'a self, command: &mut Command) -> Result<ExitStatus> {
+        let mut running = self.spawn_with_priority(command, Signal::TERM, false)?;
+        // SAFETY: ignoring a signal installs no handler.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_IGN) };
+        Wait::ignore_this_thread();
+        Ok(running.wait_until(|| false)?.expect("only its exit ends the wait"))
+    }
+
+    fn spawn_with_priority(
+        &'a self,
+        command: &mut Command,
+        stop_signal: Signal,
+        low_priority: bool,
+    ) -> Result<Process<'a>> {
+        let parent = rustix::process::getpid();
         let prepare = move || {
             rustix::process::set_parent_process_death_signal(Some(stop_signal))?;
             quietio::restore_open_file_limit()?;
@@ -73,6 +89,13 @@ impl<'a> Launcher<'a> {
         let name =
             Path::new(command.get_program()).file_name().unwrap_or_default().display().to_string();
         Ok(Process { child, name, stop_signal, launcher: self })
+    }
+}
+
+pub(crate) fn remove_libpq_variables(command: &mut Command) {
+    let names = std::env::vars_os().map(|(name, _)| name);
+    for name in names.filter(|name| name.as_encoded_bytes().starts_with(b"PG")) {
+        command.env_remove(name);
     }
 }
 
@@ -96,6 +119,10 @@ pub(crate) fn isolate(command: &mut Command) -> Result<()> {
 }
 
 impl Process<'_> {
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     /// Waits for the child process to exit and returns its status. Stops waiting and returns `None` as soon
     /// as the callback `is_enough` returns true.
     pub fn wait_until(&mut self, is_enough: impl Fn() -> bool) -> Result<Option<ExitStatus>> {

@@ -13,7 +13,8 @@ use quietio::{Error, Result};
 use crate::drill::error;
 use crate::drill::job::Job;
 use crate::drill::process::Launcher;
-use crate::drill::scratch::ScratchFolder;
+use crate::drill::scratch::{DATA_DIRECTORY, ScratchFolder};
+use crate::fill::FillPlan;
 use crate::restore::{Omission, Plan, UnwrittenBytes};
 use crate::wal::edits;
 
@@ -26,10 +27,27 @@ pub(crate) struct RestoredCopy<'a> {
 
 impl<'a> RestoredCopy<'a> {
     pub fn restore(job: &Job<'a>, omission: Option<Omission<'_>>) -> Result<Self> {
-        let omitted_bytes = omission.as_ref().map_or(0, |omission| omission.bytes);
+        RestoredCopy::new(job, omission, None)
+    }
+
+    /// Restores all but the databases' files, which can be used only within [`crate::fill::while_mounted`].
+    pub fn restore_unfilled(job: &Job<'a>) -> Result<Self> {
+        let replayed_pages = job.planned.replay.as_ref().map_or(&[][..], |it| &it.read_pages);
+        RestoredCopy::new(job, None, Some(FillPlan { replayed_pages, ..FillPlan::default() }))
+    }
+
+    fn new(
+        job: &Job<'a>,
+        omission: Option<Omission<'_>>,
+        fill: Option<FillPlan<'_>>,
+    ) -> Result<Self> {
+        let omitted_bytes = match &fill {
+            Some(_) => job.record.sizes.cluster_bytes,
+            None => omission.as_ref().map_or(0, |omission| omission.bytes),
+        };
         let scratch =
             ScratchFolder::new(job, job.record.restored_bytes().saturating_sub(omitted_bytes))?;
-        let directory = scratch.join("data");
+        let directory = scratch.join(DATA_DIRECTORY);
         // Every tablespace gets a folder and a link before recovery, even one that the WAL creates later. The
         // WAL is edited to create such a tablespace in place, which PostgreSQL does through the link.
         let mut record = job.record.clone();
@@ -44,7 +62,8 @@ impl<'a> RestoredCopy<'a> {
             owner: job.options.owner.clone(),
             ..Default::default()
         };
-        let plan = Plan { omission, ..Plan::new(&record, &options, job.recovery.clone(), None)? };
+        let plan =
+            Plan { omission, fill, ..Plan::new(&record, &options, job.recovery.clone(), None)? };
         let (spared, _) = plan
             .execute(job.context, job.repository)
             // The usual hint after an interrupted restore tells the user to finish the restore. That hint is

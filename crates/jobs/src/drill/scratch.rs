@@ -17,6 +17,7 @@ const PREFIX: &str = "pgquiet-scratch-";
 /// `extract` create the file after locking the folder, and hold the lock while they run, so an unlocked
 /// folder with this file was left by a killed command.
 const MARKER: &str = "in-use";
+pub(super) const DATA_DIRECTORY: &str = "data";
 const DEFAULT_PARENT: &str = "/var/tmp";
 const LARGEST_RESERVE_BYTES: u64 = 1 << 30;
 
@@ -86,6 +87,7 @@ impl Drop for ScratchFolder<'_> {
 /// Removes a scratch folder. The file that marks it as a scratch folder is removed after the subfolders, so
 /// that if this process is killed, a later drill or extract still removes the rest.
 fn remove(folder: &Path) -> io::Result<()> {
+    crate::fill::release_directories(&folder.join(DATA_DIRECTORY));
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {

@@ -21,7 +21,7 @@ use serde::de::DeserializeOwned;
 
 use crate::drill::cause::{Cause, Step};
 use crate::drill::job::Job;
-use crate::drill::process::{Process, isolate, tail};
+use crate::drill::process::{Process, isolate, remove_libpq_variables, tail};
 use crate::drill::restored::RestoredCopy;
 use crate::drill::settings::{FIXED_SETTINGS, INHERITED_SETTINGS, LOG_SETTINGS, SOCKET_FOLDER};
 use crate::drill::{error, settings};
@@ -215,6 +215,17 @@ impl<'a> TemporaryServer<'a> {
         command.env("PGHOST", SOCKET_FOLDER).env("PGPORT", "5432");
         command.env("PGPASSFILE", "/nonexistent");
         command
+    }
+
+    /// Gives a command of the user's the variables with which it connects to this server from any working directory,
+    /// and finds PostgreSQL's programs of the same version.
+    pub fn connect_from_anywhere(&self, command: &mut Command, database: &Database) {
+        let postmaster = self.running.as_ref().expect("the server has been opened").id();
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let path = [self.programs.as_os_str(), &path].join(":".as_ref());
+        remove_libpq_variables(command);
+        command.env("PGDATABASE", database.os_name()).env("PGUSER", &self.role).env("PATH", path);
+        command.env("PGHOST", format!("/proc/{postmaster}/cwd")).env("PGPORT", "5432");
     }
 
     /// Runs a client of `database`. The client must print in that database's encoding, as it does by default.

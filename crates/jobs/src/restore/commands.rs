@@ -60,6 +60,8 @@ pub(crate) fn recovery_config(
         }
         _ => {}
     }
+    let (name, value) = crate::fill::SYNC_METHOD;
+    config.replay.extend(options.instant.as_ref().map(|_| (name, value.into())));
     Ok(config)
 }
 

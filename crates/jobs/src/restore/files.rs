@@ -15,6 +15,7 @@ use quietio::{Batches, Error, FRAME_BYTES, Result};
 use repo::{BackupReader, Compression, Content, Entry, Repository};
 
 use crate::JobContext;
+use crate::fill::{STATE_FOLDER, UnfilledFiles};
 use crate::restore::main_settings::{MAIN_SETTINGS_FILE, MainSettings};
 use crate::restore::manifest::{Manifest, ManifestEntry};
 use crate::restore::plan::malformed;
@@ -66,10 +67,14 @@ pub(crate) fn write_and_commit(
     let restorer = Restorer { plan, writer, file_options, context };
     let omitted_bytes = plan.omission.as_ref().map_or(0, |omission| omission.bytes);
     let total_bytes = plan.record.restored_bytes().saturating_sub(omitted_bytes);
-    job.observer.phase("restoring", Some(total_bytes));
+    job.observer.phase("restoring", plan.fill.is_none().then_some(total_bytes));
     let mut manifest = restorer.start_manifest()?;
-    let mut lost = BTreeMap::new();
-    let (deferred, unchanged_bytes) = restorer.write_stored_files(job, &mut manifest, &mut lost)?;
+    let (mut lost, mut unfilled) = (BTreeMap::new(), UnfilledFiles::default());
+    let (deferred, unchanged_bytes) =
+        restorer.write_stored_files(job, &mut manifest, &mut lost, &mut unfilled)?;
+    if let Some(fill) = &plan.fill {
+        unfilled.write_state((plan, fill), writer, file_options.window)?;
+    }
     let losses = salvage::name_losses(backup, lost)?;
     job.observer.phase("making it durable", None);
     let pg_control = restorer.write_deferred_files(deferred, manifest)?;
@@ -84,7 +89,10 @@ impl<'a> Restorer<'a> {
         let Ok(system_identifier) = cluster.system_identifier.parse() else {
             return Err(malformed(self.plan.record, "has no system identifier"));
         };
-        let file = self.writer.appender(Path::new(BACKUP_MANIFEST), self.file_options.window)?;
+        // A manifest that lacks the unfilled files is of no use, and goes when the fill's state folder does.
+        let folder = Path::new(if self.plan.fill.is_some() { STATE_FOLDER } else { "" });
+        self.writer.make_directory(folder)?;
+        let file = self.writer.appender(&folder.join(BACKUP_MANIFEST), self.file_options.window)?;
         let writer = ManifestWriter::new(file, cluster.major, system_identifier);
         writer.map(Manifest::new).map_err(self.manifest_error())
     }
@@ -95,16 +103,18 @@ impl<'a> Restorer<'a> {
 
     /// Restores every file except pg_control and the configuration files that a restore edits. Returns those
     /// excepted files, and how many existing bytes `restore --delta` found correct. The byte ranges that `restore
-    /// --salvage` cannot read are added to `all_lost`.
+    /// --salvage` cannot read are added to `all_lost`, and the files that are left to a filler to `unfilled`.
     fn write_stored_files(
         &self,
         job: &JobContext,
         manifest: &mut Manifest,
         all_lost: &mut BTreeMap<RawPath, Vec<Range<u64>>>,
+        unfilled: &mut UnfilledFiles,
     ) -> Result<(DeferredFiles, u64)> {
         let entries = self.context.backup.all_entries()?;
         let mut deferred = DeferredFiles::default();
-        let files = entries.filter_map(|entry| self.prepare(entry, &mut deferred).transpose());
+        let files =
+            entries.filter_map(|entry| self.prepare(entry, &mut deferred, unfilled).transpose());
         let ranges = files.flat_map(quietio::ranges_of_file(|file: &Arc<RestoredFile<'_>>| {
             file.stored.entry.size()
         }));
@@ -145,10 +155,13 @@ impl<'a> Restorer<'a> {
         &self,
         entry: repo::Result<Entry>,
         deferred: &mut DeferredFiles,
+        unfilled: &mut UnfilledFiles,
     ) -> Result<Option<Arc<RestoredFile<'a>>>> {
         let entry = entry?;
         let path = entry.path.as_path();
-        if entry.content == Content::Directory {
+        if self.plan.fill.is_some() && unfilled.take(&entry, self.writer)? {
+            return Ok(None);
+        } else if entry.content == Content::Directory {
             self.writer.make_directory(path)?;
         } else if self.plan.is_deferred(path) {
             deferred.insert(path.to_owned(), entry);

@@ -9,6 +9,7 @@ use pgformat::relation::tablespace_version_directory;
 use quietio::{Error, Result};
 use repo::BackupRecord;
 
+use crate::fill::{self, FillPlan};
 use crate::restore::startup::Adjustments;
 use crate::restore::{Options, RecoveryConfig};
 
@@ -17,6 +18,8 @@ pub struct Plan<'a> {
     pub layout: Layout,
     pub recovery: RecoveryConfig,
     pub omission: Option<Omission<'a>>,
+    /// Set if the databases' files are left to a filler.
+    pub fill: Option<FillPlan<'a>>,
     pub adjustments: Adjustments,
     /// Whether the restore goes on past blocks that cannot be read.
     pub salvages: bool,
@@ -53,9 +56,15 @@ impl<'a> Plan<'a> {
             inputs: repository_folder.into_iter().map(absolute).collect::<Result<_>>()?,
             fixed_tablespaces: source.tablespaces_created_in_wal.iter().map(|it| it.oid).collect(),
         };
+        if fill::is_filling(&layout.directory) {
+            return Err(Error::refused(
+                format!("{:?} is being filled by `restore --instant`", layout.directory),
+                "`pgquiet fill --wait` finishes that; or restore into another directory",
+            ));
+        }
         layout.check_destination()?;
         let (adjustments, salvages) = (Adjustments::default(), options.salvage);
-        Ok(Plan { record, layout, recovery, omission: None, adjustments, salvages })
+        Ok(Plan { record, layout, recovery, omission: None, fill: None, adjustments, salvages })
     }
 
     /// Returns the user who is made the owner of the restored files, when root restores.

@@ -114,6 +114,7 @@ impl RecoveryConfig {
         }
         auto_conf = without_assignments(&auto_conf, |line| {
             is_for_one_recovery(line)
+                || (line.name.as_str(), line.value.as_str()) == crate::fill::SYNC_METHOD
                 || defaults.iter().any(|(name, _)| line.is_of(name))
                 || needed.iter().any(|(name, _)| line.is_of(name))
         });

@@ -7,6 +7,7 @@ use history::{MissingWal, Target};
 use quietio::{Error, Result};
 use repo::{BackupId, HeldWal, Lease};
 
+use crate::fill::{self, FillPlan};
 use crate::restore::commands::recovery_config;
 use crate::restore::target::plan_recovery;
 use crate::restore::{
@@ -24,6 +25,9 @@ pub fn run(context: &JobContext, repository: &OpenRepository, options: &Options)
             .map_err(|problem| Error::refused(problem, format!("do not set {name}")))?;
     }
     repository.require_identity()?;
+    if options.instant.is_some() {
+        filler::check_availability()?;
+    }
     let report = match options.salvage {
         true => salvage(context, repository, options)?,
         false => restore_from_best_backup(context, repository, options)?,
@@ -92,6 +96,16 @@ fn restore(
     let mut plan = Plan::new(record, options, config(None)?, repository.folder())?;
     let (adjustments, configured) = startup::check(context, repository, options, &recovery, &plan)?;
     plan.adjustments = adjustments;
+    plan.fill = options.instant.as_ref().map(|_| FillPlan {
+        lease: lease.as_ref().map(|_| BackupId::generate()),
+        request: fill::describe_request(options),
+        replayed_pages: recovery.replay.as_ref().map_or(&[], |replay| &replay.read_pages),
+        needs_all_space: true,
+    });
+    if plan.fill.is_some() && lease.is_none() && !options.dry_run {
+        require_pin(repository, record.id)?;
+    }
+    let fill_lease = plan.fill.as_ref().and_then(|fill| fill.lease);
     let fetches_wal = recovery.fetches_wal();
     let server_lease = (lease.is_some() && fetches_wal)
         .then(|| lease_for_server(repository, &recovery))
@@ -119,14 +133,22 @@ fn restore(
 
     let written = config(server_lease).and_then(|config| {
         plan.recovery = config;
+        fill_lease.iter().try_for_each(|&it| repository.extend_lease_for_fill(it, record.id))?;
         let execute = || plan.execute(context, repository);
-        (!options.dry_run).then(|| context.run_yielding(execute)).transpose()
+        match (options.dry_run, &plan.fill) {
+            (true, _) => Ok(Default::default()),
+            // The server waits for these few files, so only the fill is paced.
+            (_, Some(_)) => execute().map(|written| (written, None)),
+            (_, None) => context.run_yielding(execute).map(|it| (it.report, Some(it.pacing))),
+        }
     });
-    if let (Err(_), Some(server_lease)) = (&written, server_lease) {
-        let _ = repository.end_lease(server_lease);
+    if written.is_err() {
+        server_lease.into_iter().chain(fill_lease).for_each(|it| drop(repository.end_lease(it)));
     }
-    let (written, pacing) = written?.map(|measured| (measured.report, measured.pacing)).unzip();
-    let (spared, losses) = written.unwrap_or_default();
+    let ((spared, losses), pacing) = written?;
+    if let Some(arguments) = options.instant.as_ref().filter(|_| !options.dry_run) {
+        fill::start_filler(context, &plan.layout.directory, arguments)?;
+    }
     if role == Role::Copy && !options.dry_run {
         foreign_servers::warn(&plan, observer);
     }
@@ -144,6 +166,22 @@ fn restore(
         seconds: 0.0,
         pacing,
     })
+}
+
+/// Refuses an instant restore that could store no lease, unless its backup is pinned. If the backup expired during
+/// the fill, the server would be left with a part of its data.
+fn require_pin(repository: &OpenRepository, id: BackupId) -> Result<()> {
+    if repository.backup_list()?.pinned.contains(&id) {
+        return Ok(());
+    }
+    Err(Error::refused(
+        format!(
+            "the repository cannot be written, so backup {id} could expire while the directory is being filled"
+        ),
+        format!(
+            "run `pgquiet pin {id}` where the repository can be written, or restore without --instant"
+        ),
+    ))
 }
 
 /// Refuses to make a server that archives from a backup of a history that the cluster has left by a rollback.

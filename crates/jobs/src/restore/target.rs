@@ -111,6 +111,7 @@ fn request(options: &Options, must_stop: bool) -> RecoveryRequest {
         accept_loss: target.accept_loss,
         standby,
         damage_is_gap: options.salvage,
+        lists_read_pages: options.instant.is_some(),
         // If the user chose a recovery_target_action that would not happen by itself, the recovery needs an
         // explicit target, because PostgreSQL applies the action only at a target. Without one, a standby
         // keeps waiting for WAL, and any other server promotes.

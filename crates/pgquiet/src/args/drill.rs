@@ -1,4 +1,4 @@
-//! The flags of `drill` (a restore test) and `extract`, which both recover a backup in a temporary server.
+//! The flags of `drill` (a restore test), `open` and `extract`, which recover a backup in a temporary server.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,7 @@ use clap::Args;
 use repo::BackupId;
 
 use super::shared::object_name;
-use super::shared::{Common, Yielding, file};
+use super::shared::{Common, RepositoryArgs, Yielding, file};
 use super::wal::Targets;
 
 #[derive(Args)]
@@ -23,6 +23,20 @@ pub struct Drill {
     /// Do not run amcheck on the tables and indexes that match this psql-style pattern; may be repeated
     #[arg(long, value_name = "PATTERN", value_parser = object_name())]
     pub no_amcheck: Vec<String>,
+    #[command(flatten)]
+    pub private: TemporaryServer,
+}
+
+#[derive(Args)]
+pub struct Open {
+    #[command(flatten)]
+    pub repository: RepositoryArgs,
+    /// The database to connect to, by the name that it had at the recovery target [default: postgres]
+    #[arg(long, value_name = "NAME", value_parser = object_name())]
+    pub database: Option<String>,
+    /// The command to run, with PGHOST, PGUSER and PGDATABASE set for the temporary server [default: psql]
+    #[arg(last = true)]
+    pub command: Vec<std::ffi::OsString>,
     #[command(flatten)]
     pub private: TemporaryServer,
 }

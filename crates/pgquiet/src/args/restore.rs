@@ -1,4 +1,4 @@
-//! The flags of `restore`.
+//! The flags of `restore` and `fill`.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -36,6 +36,13 @@ pub struct Restore {
     /// exit 3; the server raises an error when it reads a lost page
     #[arg(long, conflicts_with_all = ["delta", "dry_run"])]
     pub salvage: bool,
+    /// Return as soon as the server can start, and restore the databases' files while it runs; needs FUSE. The
+    /// same command resumes that after a crash
+    #[arg(long, conflicts_with_all = ["delta", "salvage"])]
+    pub instant: bool,
+    /// Be the process that fills the directory
+    #[arg(long, hide = true, requires = "instant")]
+    pub serve: bool,
     /// Restore a replacement for the production server, which archives WAL and runs logical replication
     /// subscriptions [default: restore an isolated copy, which does neither]
     #[arg(long)]
@@ -69,6 +76,23 @@ pub struct Restore {
     /// What the server does at the recovery target [default: promote, or pause with --standby]
     #[arg(long, value_parser = one_of(TARGET_ACTIONS), help_heading = "Recovery target")]
     pub target_action: Option<TargetAction>,
+    #[command(flatten)]
+    pub yielding: Yielding,
+}
+
+#[derive(Args)]
+pub struct Fill {
+    #[command(flatten)]
+    pub common: Common,
+    /// The data directory that `restore --instant` made
+    #[arg(long, short = 'D', alias = "directory", value_name = "DIR")]
+    pub pgdata: PathBuf,
+    /// Return only when the directory has been filled
+    #[arg(long)]
+    pub wait: bool,
+    /// Be the process that fills the directory
+    #[arg(long, hide = true)]
+    pub serve: bool,
     #[command(flatten)]
     pub yielding: Yielding,
 }

@@ -2,10 +2,10 @@ use std::collections::BTreeMap;
 
 use jobs::restore::{LostBytes, Options, Report, Role, TargetAction};
 use jobs::text::{count, show_size};
-use quietio::Result;
+use quietio::{Error, Result};
 use serde_json::json;
 
-use super::{describe, pace};
+use super::{describe, fill, pace};
 use crate::Exit;
 use crate::args::{self, Connection, Yielding};
 use crate::process::Process;
@@ -17,6 +17,9 @@ pub fn run(args: &args::Restore, process: &Process) -> Result<Exit> {
     let yielding = if args.dry_run { &unconnected } else { &args.yielding };
     let (console, context) = (&process.console, process.recovery_context(yielding)?);
     let repository = process.open(&context, &args.common.repository)?;
+    if args.serve {
+        return fill::serve(&context, &repository, &args.directory, process);
+    }
     let options = Options {
         directory: args.directory.clone(),
         target: args.targets.options(args.backup),
@@ -29,11 +32,20 @@ pub fn run(args: &args::Restore, process: &Process) -> Result<Exit> {
         owner: args.owner.clone(),
         delta: args.delta,
         salvage: args.salvage,
+        instant: args.instant.then(fill::filler_arguments),
         dry_run: args.dry_run,
         programs: args.pg_bin.clone(),
         no_host_check: args.no_host_check,
     };
-    let report = jobs::restore::run(&context, &repository, &options)?;
+    if args.instant && !args.dry_run && jobs::fill::is_filling(&args.directory) {
+        let (directory, filler_arguments) = (args.directory.clone(), fill::filler_arguments());
+        let repeated_restore = Some(options);
+        let options =
+            jobs::fill::Options { directory, filler_arguments, wait: false, repeated_restore };
+        return fill::resume(&context, &options, args.common.json, process);
+    }
+    let report =
+        jobs::restore::run(&context, &repository, &options).map_err(suggest_plain_restore)?;
     let (recovery, record) = (&report.recovery, &report.recovery.record);
     let fields = json!({
         "backup": describe::backup_json(record),
@@ -48,16 +60,31 @@ pub fn run(args: &args::Restore, process: &Process) -> Result<Exit> {
         "unchanged_bytes": report.spared.unchanged_bytes,
         "lost": report.losses,
         "dry_run": args.dry_run,
+        "instant": args.instant,
         "seconds": report.seconds,
         "pacing": report.pacing,
     });
-    let lines = [summary(&report, args.dry_run), describe_role(&report)].concat();
+    let lines = [summary(&report, args), describe_role(&report)].concat();
     console.report(args.common.json, &fields, &lines)?;
     let has_damage = record.corrupt_pages() > 0 || !recovery.harmless_damage.is_empty();
     Ok(Exit::unless_damaged(has_damage || !report.losses.is_empty()))
 }
 
-fn summary(report: &Report, dry_run: bool) -> Vec<String> {
+/// Adds the same command without `--instant` to the hint of an error that says that FUSE is missing.
+fn suggest_plain_restore(mut error: Error) -> Error {
+    if error.cause::<jobs::fill::NoFuse>().is_some() {
+        let words = std::env::args_os().filter(|word| word != "--instant");
+        let words = Vec::from_iter(words.map(|word| word.to_string_lossy().into_owned()));
+        let command = shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default();
+        error.hint = error.hint.map(|hint| format!("{hint}\nor restore in full with: {command}"));
+    }
+    error
+}
+
+fn summary(
+    report: &Report,
+    &args::Restore { dry_run, instant, .. }: &args::Restore,
+) -> Vec<String> {
     let Report { recovery, directory, seconds, spared, .. } = report;
     let record = &recovery.record;
     let at_target = match recovery.action {
@@ -75,6 +102,8 @@ fn summary(report: &Report, dry_run: bool) -> Vec<String> {
     let mut lines = vec![
         if dry_run {
             format!("Would restore {restored}. Nothing was written.")
+        } else if instant {
+            format!("Restoring {restored}. Its server can start now ({seconds:.1} s).")
         } else if !report.losses.is_empty() {
             format!("Salvaged what is readable of {restored} ({seconds:.1} s).")
         } else {
@@ -106,6 +135,9 @@ fn summary(report: &Report, dry_run: bool) -> Vec<String> {
         lines.extend(describe::corruption(&record.corrupt_files));
     }
     lines.extend(describe_losses(report));
+    if !dry_run && instant {
+        lines.push("The databases' files are restored while the server runs. `pgquiet fill` shows the progress, and resumes after a reboot.".into());
+    }
     if !dry_run {
         lines.push("`pg_ctl start` on the restored directory finishes the recovery.".into());
     }

@@ -25,6 +25,7 @@ pub fn is_settable(command: &str, flag: &Arg) -> bool {
         "dry_run",
         "fork",
         "init",
+        "instant",
         "moved_ring",
         "output",
         "relation",
@@ -33,6 +34,7 @@ pub fn is_settable(command: &str, flag: &Arg) -> bool {
         "since",
         "table",
         "until",
+        "wait",
     ];
     let (id, has_heading) = (flag.get_id().as_str(), flag.get_help_heading().is_some());
     match command {
@@ -44,6 +46,7 @@ pub fn is_settable(command: &str, flag: &Arg) -> bool {
         // that the user typed, or a value from the settings would undo an earlier change.
         "pace" | "completions" | "manuals" => false,
         "check" | "extract" => id != "database",
+        "open" => !["command", "database"].contains(&id),
         // `basebackup` and `wal stream` take few settings, since their flags can mean something else than in
         // other commands: --pgdata and --directory name their output. The flags under a --help heading, for
         // the connection and I/O throttling, mean the same everywhere.

@@ -108,7 +108,7 @@ impl Call {
         Some(Call { kind, arguments: words.map(parse).collect::<Option<_>>()?, counters })
     }
 
-    /// Returns `None` for a call on a pipe, a socket or a terminal, where waiting is normal.
+    /// Returns `None` for a call on a pipe, a socket, a terminal or the FUSE device, where waiting is normal.
     fn describe(&self) -> Option<String> {
         let ((verb, operand, _), &[first, second]) =
             (CALLS[self.kind], self.arguments.first_chunk()?);
@@ -121,11 +121,10 @@ impl Call {
             }
         };
         let bytes = path.as_os_str().as_bytes();
-        let is_terminal = ["/dev/tty", "/dev/pts/", "/dev/console"]
+        let is_device = ["/dev/tty", "/dev/pts/", "/dev/console", "/dev/fuse"]
             .iter()
             .any(|it| bytes.starts_with(it.as_bytes()));
-        (!is_terminal)
-            .then(|| format!("the filesystem to {verb} {:?}", path.components().as_path()))
+        (!is_device).then(|| format!("the filesystem to {verb} {:?}", path.components().as_path()))
     }
 }
 

@@ -25,6 +25,7 @@ use crate::{BackupId, Error, Repository, Result};
 const LEASES: &str = "leases";
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
 const LIFETIME_SECONDS: i64 = 24 * 3600;
+const FILL_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// The backups and archived WAL that running commands and restored servers protect from expiry with their
 /// leases.
@@ -192,6 +193,17 @@ impl Repository {
         let (id, at) = (BackupId::generate(), Timestamp::now());
         let record = LeaseRecord { at, purpose: Purpose::Read, backups, wal, process: None };
         self.store.put_record(&record_name(id, 0), &record).map(|_| id)
+    }
+
+    /// Takes or extends the lease `id`, which keeps `backup` from expiry while a data directory is filled from it.
+    ///
+    /// That directory may have the only copy of later commits, and its host may be down for long. So the record is
+    /// dated ahead, which makes every release honour it for [`FILL_LIFETIME`] more.
+    pub fn extend_lease_for_fill(&self, id: BackupId, backup: BackupId) -> Result<()> {
+        let number = self.lease_numbers(id)?.last().map_or(0, |last| last.saturating_add(1));
+        let (at, backups) = (Timestamp::now() + FILL_LIFETIME, [backup].into());
+        let record = LeaseRecord { at, purpose: Purpose::Read, backups, wal: None, process: None };
+        self.store.put_record(&record_name(id, number), &record).map(drop)
     }
 
     /// Renews the lease that keeps `pgquiet expire` from deleting the backup or WAL that a restored server

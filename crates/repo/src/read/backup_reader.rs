@@ -7,8 +7,8 @@ use std::os::fd::BorrowedFd;
 use pgformat::RawPath;
 use pgformat::summary::BlockRefTable;
 use quietio::{
-    BLOCK_BYTES, BlockSet, Buffer, BufferPool, Digest, FileRange, Interrupted, WorkerPool,
-    file_ranges,
+    BLOCK_BYTES, BlockSet, Buffer, BufferPool, Digest, FRAME_BYTES, FileRange, Interrupted,
+    WorkerPool, file_ranges,
 };
 
 use super::file_map::FileMap;
@@ -37,6 +37,18 @@ pub struct StoredFile {
 impl StoredFile {
     pub fn new(entry: Entry) -> Self {
         StoredFile { map: FileMap::new(entry.extents()), entry }
+    }
+
+    /// Widens a range, which is not empty, by the blocks that are decompressed with its first and last ones anyway.
+    /// The result stays within the range's 1 MiB of the file.
+    pub fn widen_to_extents(&self, range: FileRange) -> FileRange {
+        let (first, size) = (range.first_block(), self.entry.size());
+        let frame_start = range.offset - range.offset % FRAME_BYTES as u64;
+        let offset = frame_start.max(self.map.extent_around(first).start * BLOCK_BYTES as u64);
+        let end =
+            self.map.extent_around(first + range.blocks() as u64 - 1).end * BLOCK_BYTES as u64;
+        let end = end.min(frame_start + FRAME_BYTES as u64).min(size);
+        FileRange { offset, length: (end - offset) as usize, is_last: end == size }
     }
 }
 

@@ -17,6 +17,12 @@ impl FileMap {
         FileMap(extents.iter().map(with_end).collect())
     }
 
+    /// The block numbers of the extent that holds `block`, which must be in the file.
+    pub fn extent_around(&self, block: u64) -> std::ops::Range<u64> {
+        let (end, extent) = self.0[self.0.partition_point(|&(end, _)| end <= block)];
+        end - extent.blocks()..end
+    }
+
     /// The extents (runs of stored blocks) that make up a range of the backed-up file, trimmed to that range.
     pub fn extents_of(&self, range: FileRange) -> impl Iterator<Item = Extent> {
         let (first, last) = (range.first_block(), range.first_block() + range.blocks() as u64);

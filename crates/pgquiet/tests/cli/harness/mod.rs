@@ -5,6 +5,7 @@ mod base_backups;
 mod checking;
 mod clocks;
 mod data;
+mod filling;
 mod health;
 mod increments;
 mod invocation;
@@ -29,6 +30,7 @@ pub use data::{
     find_stored, fingerprint, flip_bit, flip_bit_for_good, overwrite, relation_in, small_cluster,
     tablespace_mapping,
 };
+pub use filling::{Filling, STANDSTILL, mounts_under};
 pub use health::assert_has_finding;
 pub use increments::{Chains, Method, change_items, number, summarizing, summarizing_cluster};
 pub use invocation::{

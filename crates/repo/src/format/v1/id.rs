@@ -18,7 +18,7 @@ pub struct BackupId {
 const TIME_FORMAT: &str = "%Y%m%d-%H%M%S";
 
 impl BackupId {
-    pub(crate) fn generate() -> Self {
+    pub fn generate() -> Self {
         let random =
             getrandom::u32().expect("cannot get a random number for a backup id from the kernel");
         BackupId { unix_seconds: Timestamp::now().as_second() as u32, random }
