@@ -74,7 +74,7 @@ pub enum Command {
     /// Run psql, or another command, on the databases as they were at a recovery target
     #[command(after_help = "Exit status: that of the command, once it has started.")]
     Open(Box<drill::Open>),
-    /// Dump a table as it was at a recovery target, without restoring the whole cluster
+    /// Dump tables, schemas or a database as they were at a recovery target, without restoring the whole cluster
     Extract(Box<drill::Extract>),
     /// Report known problems with the backups and the server, as a monitoring check
     #[command(after_help = "Exit status: 0 ok, 1 warning, 2 critical, 3 unknown.")]

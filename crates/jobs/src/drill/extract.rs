@@ -1,4 +1,4 @@
-//! `extract`: dumps tables as they were at a recovery target, without restoring the whole cluster.
+//! `extract`: dumps tables, schemas or a database as they were at a recovery target, without restoring the whole cluster.
 //!
 //! The backup's catalogs tell which files the tables need, and only those files are restored; all other
 //! relations are unusable after WAL replay. The catalogs at the recovery target may show that the tables need
@@ -10,6 +10,7 @@ mod dump;
 mod extensions;
 mod large_objects;
 mod run;
+mod schemas;
 mod selection;
 mod tables;
 
@@ -29,8 +30,17 @@ pub struct Options {
     pub database: String,
     /// The names that the tables have at the recovery target, each with or without its schema.
     pub tables: Vec<String>,
+    /// The names that whole schemas have at the recovery target. With neither these nor tables, the whole database
+    /// is dumped.
+    pub schemas: Vec<String>,
     /// The new dump file. It has pg_dump's plain format if its name ends in .sql, and else the custom format.
     pub output: PathBuf,
+}
+
+impl Options {
+    fn is_whole_database(&self) -> bool {
+        self.tables.is_empty() && self.schemas.is_empty()
+    }
 }
 
 pub struct Report {
@@ -43,6 +53,8 @@ pub struct Report {
 pub struct Extracted {
     /// The dumped tables, including the partitions of those that were named.
     pub tables: Vec<String>,
+    /// The unlogged and foreign tables of a dumped schema or database, whose rows no backup has.
+    pub tables_without_rows: Vec<String>,
     #[serde(skip)]
     pub is_sql: bool,
     pub dump_bytes: u64,
@@ -55,10 +67,10 @@ pub struct Extracted {
     pub corrupt_files: Vec<CorruptFile>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct LargeObjects {
     /// The path of a second dump file, with the large objects that the extracted tables refer to. `None` if
-    /// they refer to none.
+    /// they refer to none, and for a whole database, whose own dump has them all.
     pub output: Option<RawPath>,
     pub dumped: usize,
     /// The number of the database's large objects that the extracted tables do not refer to.

@@ -45,12 +45,16 @@ pub struct Open {
 pub struct Extract {
     #[command(flatten)]
     pub common: Common,
-    /// The table's database, by the name that it had at the recovery target
+    /// The database to dump from, by the name that it had at the recovery target
     #[arg(long, value_name = "NAME", value_parser = object_name())]
     pub database: String,
-    /// The table to dump, with its schema if that is needed; may be repeated
-    #[arg(long, short, value_name = "NAME", required = true, value_parser = object_name())]
+    /// The table to dump, with its schema if that is needed; may be repeated [default: the whole database, unless
+    /// --schema is given]
+    #[arg(long, short, value_name = "NAME", value_parser = object_name())]
     pub table: Vec<String>,
+    /// A schema to dump whole; may be repeated
+    #[arg(long, short = 'n', value_name = "NAME", value_parser = object_name())]
+    pub schema: Vec<String>,
     /// The new dump file: plain SQL if its name ends in .sql, else pg_dump's custom format
     #[arg(long, short, value_name = "FILE", value_parser = file())]
     pub output: PathBuf,

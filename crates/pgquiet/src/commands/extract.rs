@@ -19,6 +19,7 @@ pub fn run(args: &Extract, process: &Process) -> Result<Exit> {
         server: private.options(),
         database: args.database.clone(),
         tables: args.table.clone(),
+        schemas: args.schema.clone(),
         output: args.output.clone(),
     };
     let Measured { report: Report { recovery, extracted }, seconds, pacing } =
@@ -45,6 +46,12 @@ pub fn run(args: &Extract, process: &Process) -> Result<Exit> {
             "Rows may be MISSING, since these pages were corrupt when they were backed up:";
         lines.push(heading.into());
         lines.extend(describe::corruption(&extracted.corrupt_files));
+    }
+    if !extracted.tables_without_rows.is_empty() {
+        let names = describe::first_of(&extracted.tables_without_rows, MAX_SHOWN_TABLES);
+        lines.push(format!(
+            "These tables are unlogged or foreign, so no backup has their rows: {names}"
+        ));
     }
     lines.extend(describe_large_objects(&extracted.large_objects));
     lines.extend(loading_advice(extracted.is_sql));

@@ -31,6 +31,7 @@ pub fn is_settable(command: &str, flag: &Arg) -> bool {
         "relation",
         "remove",
         "scheduled",
+        "schema",
         "since",
         "table",
         "until",

@@ -306,3 +306,43 @@ fn a_table_whose_rows_an_extension_keeps_is_refused() {
     let (_, loaded) = extract_and_load(command, &repo, &source, "replicated");
     assert_eq!(loaded, digest(&source, "postgres", "replicated"));
 }
+
+#[test]
+fn a_schema_or_a_whole_database_comes_back_and_little_else_is_read() {
+    let source = Cluster::builder().start();
+    add_table(&source, "large", 8);
+    let schema = r#""Sales ""EU"".*""#;
+    source.sql(&format!(
+        "CREATE SCHEMA {schema}; CREATE SCHEMA parts; CREATE TABLE small AS SELECT lo_from_bytea(0, 'x') AS id;
+         CREATE FUNCTION {schema}.one() RETURNS int RETURN 1;
+         CREATE TABLE {schema}.orders (id serial PRIMARY KEY, count int DEFAULT {schema}.one(), note text);
+         INSERT INTO {schema}.orders (id, note) SELECT id, {LONG_TEXT} FROM generate_series(1, 20) AS id;
+         CREATE UNLOGGED TABLE {schema}.cache AS SELECT 1;
+         CREATE TABLE parts.whole (id int) PARTITION BY LIST (id);
+         CREATE TABLE part PARTITION OF parts.whole DEFAULT;
+         CREATE DATABASE other"
+    ));
+    source.sql_in("other", "CREATE TABLE notes AS SELECT lo_from_bytea(7777, 'text')");
+    let (repo, orders) = (Repo::of(&source), format!("{schema}.orders"));
+    let extract =
+        |database| repo.with_private_server("extract", &source).option("--database", database);
+    let is_little = |report: &Value| {
+        number(report, "read_bytes") * 2 < number(&report["backup"], "cluster_bytes")
+    };
+
+    let (report, loaded) =
+        extract_and_load(extract("postgres").option("-n", schema), &repo, &source, &orders);
+    assert_eq!(loaded, digest(&source, "postgres", &orders));
+    assert_eq!(report["tables_without_rows"][0], format!("{schema}.cache"));
+    assert!(is_little(&report), "{report}");
+
+    let (report, loaded) = extract_and_load(extract("other"), &repo, &source, "notes");
+    assert_eq!(loaded, digest(&source, "other", "notes"));
+    assert_eq!(source.sql_in("loaded", "SELECT encode(lo_get(7777), 'escape')"), "text");
+    assert!(is_little(&report), "{report}");
+
+    let parts = || extract("postgres").option("-n", "Parts").option("-o", repo.unused_path());
+    parts().fails_with(&["public.part is a partition", "--schema"]);
+    let both = parts().option("-t", "small").json();
+    assert_eq!(both["tables"], serde_json::json!(["public.small", "public.part", "parts.whole"]));
+}

@@ -19,6 +19,10 @@ pub(super) fn refuse_known(
     tables: &Tables,
 ) -> Result<()> {
     let oids = tables.oid_array();
+    // In a schema or database, pg_dump treats an extension's tables as the extension has asked.
+    let mut named = tables.relations.with_children(&Vec::from_iter(&tables.named));
+    named.retain(|it| b"rpf".contains(&it.kind));
+    let named = oid_array(named.iter().map(|it| it.oid));
     // `pgquiet extract` refuses to dump a TimescaleDB hypertable or any of its chunks (its inheritance
     // children), since TimescaleDB may have compressed a chunk's rows into another table.
     let script = format!(
@@ -38,7 +42,7 @@ pub(super) fn refuse_known(
         FROM pg_class AS class JOIN pg_am ON pg_am.oid = relam
         WHERE class.oid = ANY ({oids}) AND relkind = 'r' AND amhandler <> 'heap_tableam_handler'::regproc;
         SELECT json_build_array(objid::bigint, 'belongs to an extension, so pg_dump leaves out some or all of its rows')
-        FROM {MEMBERS} WHERE classid = 'pg_class'::regclass AND objid = ANY ({oids});"
+        FROM {MEMBERS} WHERE classid = 'pg_class'::regclass AND objid = ANY ({named});"
     );
     refuse_first(server.query_json(database, &script)?, &tables.all)
 }

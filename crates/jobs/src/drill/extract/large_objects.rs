@@ -16,6 +16,7 @@ use super::dump::Dump;
 use super::tables::{LARGE_OBJECT_RELATIONS, Tables, oid_array};
 use crate::drill::server::TemporaryServer;
 
+#[derive(Default)]
 pub(super) struct ReferencedObjects {
     referenced: Vec<u32>,
     unreferenced: usize,

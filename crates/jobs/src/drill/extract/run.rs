@@ -1,6 +1,5 @@
 //! The steps of `pgquiet extract`, which dumps tables from a backup, in order.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek};
 use std::path::Path;
@@ -52,12 +51,12 @@ fn extract(job: &Job<'_>, options: &Options) -> Result<Extracted> {
             TemporaryServer::recover(job, &restored, &programs, &[("ignore_invalid_pages", "on")])?;
         let databases = restored.databases(major)?;
         let database = find_database(&databases, &options.database)?;
-        if selection.add_database(database.oid, &options.tables) {
+        if selection.add_database(database.oid, options) {
             job.context.observer.note("the requested database had another name when the backup was taken, so `pgquiet extract` begins again and restores that database's files too");
             continue;
         }
         server.open(database)?;
-        let mut tables = Tables::find(&server, database, &options.tables)?;
+        let mut tables = Tables::find(&server, database, options)?;
         if selection.add_files(&tables.files) {
             job.context.observer.note("the requested tables need files that were not restored, as happens if a table was renamed or got a partition after the backup, so `pgquiet extract` begins again with those files");
             continue;
@@ -66,7 +65,10 @@ fn extract(job: &Job<'_>, options: &Options) -> Result<Extracted> {
         require_valid_pages(&server.log, |file| is_needed_file(file, &tables, &selection))?;
 
         let empty_tables = extensions::EmptyTables::find(&server, database, &tables)?;
-        let references = ReferencedObjects::find(&server, database, &tables)?;
+        let references = match options.is_whole_database() {
+            true => ReferencedObjects::default(),
+            false => ReferencedObjects::find(&server, database, &tables)?,
+        };
         let more = [empty_tables.extension_tables.clone(), references.relations()].concat();
         tables.files.extend(tables.files_of(&more));
         if selection.add_files(&tables.files) {
@@ -80,8 +82,7 @@ fn extract(job: &Job<'_>, options: &Options) -> Result<Extracted> {
         empty_tables.refuse_managed(&server, database)?;
 
         job.context.observer.phase("dumping", None);
-        let selectors = tables.patterns.iter().flat_map(|pattern| [OsStr::new("-t"), pattern]);
-        dump.write(&server, database, selectors)?;
+        dump.write(&server, database, tables.selectors.iter().map(|it| it.as_os_str()))?;
         // The tables' dump gets its final name last, so that it never exists without the dump of its large
         // objects.
         let large_objects = references.dump_beside(&dump, &server, database)?;
@@ -92,6 +93,7 @@ fn extract(job: &Job<'_>, options: &Options) -> Result<Extracted> {
         let corrupt_files = job.record.corrupt_files.iter().filter(is_dumped).cloned().collect();
         return Ok(Extracted {
             tables: tables.all.iter().map(|table| table.qualified_name()).collect(),
+            tables_without_rows: tables.without_rows.clone(),
             is_sql,
             dump_bytes,
             large_objects,

@@ -12,6 +12,7 @@ use pgformat::relation::{RelFileLocator, RelationFile};
 
 use super::Options;
 use super::backup_files::BackupFiles;
+use super::schemas::readings;
 use super::tables::files_to_dump;
 
 pub(super) struct FileSelection<'a> {
@@ -38,20 +39,25 @@ impl<'a> FileSelection<'a> {
         let (databases, kept, known) = Default::default();
         let mut selection = FileSelection { backup, databases, kept, known };
         for &database in named.iter().chain(copied) {
-            selection.add_database(database, &options.tables);
+            selection.add_database(database, options);
         }
         selection
     }
 
-    /// Selects for restoring the files that a dump of `tables` needs from a database, and returns whether any
+    /// Selects for restoring the files that the dump needs from a database, and returns whether any
     /// of them was not selected before.
-    pub fn add_database(&mut self, database: u32, tables: &[String]) -> bool {
+    pub fn add_database(&mut self, database: u32, options: &Options) -> bool {
         let omitted = self.omitted().count();
         if self.databases.insert(database)
+            && !options.is_whole_database()
             && let Some(mut catalog) = catalog(&self.backup)
             && let Some(relations) = catalog.relations(database)
         {
-            let named: Vec<_> = tables.iter().flat_map(|name| relations.named(name)).collect();
+            let named: Vec<_> = options.tables.iter().flat_map(|it| relations.named(it)).collect();
+            let schemas = Vec::from_iter(options.schemas.iter().flat_map(|it| readings(it)));
+            let in_schemas = relations.all().iter().filter(|it| schemas.contains(&it.schema));
+            let parts = relations.with_children(&Vec::from_iter(in_schemas));
+            self.kept.extend(parts.iter().map(|it| it.storage.number));
             self.kept.extend(files_to_dump(relations, &named));
             self.known.extend(relations.storage());
         }

@@ -1,7 +1,7 @@
 //! Looks up the requested tables in the recovered server's catalogs.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 
 use cluster::{Database, Relation, Relations};
@@ -10,6 +10,7 @@ use pgformat::relation::RelFileLocator;
 use quietio::{Error, Result};
 use serde::Deserialize;
 
+use super::{Options, schemas};
 use crate::drill::error;
 use crate::drill::server::TemporaryServer;
 
@@ -28,18 +29,20 @@ pub(super) const LARGE_OBJECT_RELATIONS: [u32; 2] = [2613, 2683];
 pub(super) struct Tables {
     /// The requested tables, with their partitions and inheritance children.
     pub all: Vec<Relation>,
+    /// The names of those whose rows no backup has, and that are dumped only as part of a schema or database.
+    pub without_rows: Vec<String>,
     /// The tables that the user named.
     pub named: Vec<Relation>,
     /// All relations of the database.
     pub relations: Relations,
-    /// A pattern for pg_dump's -t for each table, in the database's encoding.
-    pub patterns: Vec<OsString>,
+    /// The arguments that tell pg_dump what to dump, in the database's encoding.
+    pub selectors: Vec<OsString>,
     /// The relfilenodes of all the relations that pg_dump will read.
     pub files: HashSet<u32>,
 }
 
 #[derive(Deserialize)]
-struct Name(#[serde(with = "hex")] Vec<u8>);
+pub(super) struct Name(#[serde(with = "hex")] pub Vec<u8>);
 
 #[derive(Deserialize)]
 struct DumpPattern {
@@ -54,13 +57,39 @@ impl Tables {
     pub fn find(
         server: &TemporaryServer<'_>,
         database: &Database,
-        typed: &[String],
+        options: &Options,
     ) -> Result<Self> {
         let relations = query_relations(server, database)?;
-        let named = typed.iter().map(|name| only_table(&relations, name, &database.shown_name()));
+        let schemas = schemas::find(server, database, &options.schemas)?;
+        let named =
+            options.tables.iter().map(|name| only_table(&relations, name, &database.shown_name()));
         let named = named.collect::<Result<Vec<_>>>()?;
-        let mut tables = relations.with_children(&named);
-        tables.retain(|it| b"rpf".contains(&it.kind));
+        let is_in_schemas = |it: &Relation| {
+            options.is_whole_database() || schemas.iter().any(|schema| schema.name == it.schema)
+        };
+        let in_schemas = Vec::from_iter(relations.all().iter().filter(|it| is_in_schemas(it)));
+        let parts = relations.with_children(&in_schemas);
+        // pg_dump reads an extension's table with a query, which opens its indexes.
+        let mut files = files_to_dump(&relations, &named);
+        files.extend(parts.iter().map(|it| it.storage.number));
+
+        let is_table = |it: &&Relation| b"rpf".contains(&it.kind);
+        let mut tables =
+            Vec::from_iter(relations.with_children(&named).into_iter().filter(is_table));
+        let of_named = HashSet::<u32>::from_iter(tables.iter().map(|it| it.oid));
+        let is_other =
+            |it: &&Relation| it.oid >= FirstNormalObjectId && !of_named.contains(&it.oid);
+        tables.extend(parts.into_iter().filter(is_table).filter(is_other));
+        let is_left_out = |it: &&&Relation| options.tables.is_empty() && !is_in_schemas(it);
+        if let Some(child) = tables.iter().find(is_left_out) {
+            return Err(Error::refused(
+                format!(
+                    "{} is a partition or child of a table in a requested schema, so the dump would lack its rows",
+                    child.qualified_name()
+                ),
+                "name its schema too with --schema",
+            ));
+        }
         let sql = format!(
             r#"SELECT json_build_object('obstacle', CASE
                     WHEN relpersistence = 'u' AND relkind = 'r' THEN 'is unlogged, so no backup has its rows'
@@ -72,8 +101,13 @@ impl Tables {
             oid_array(tables.iter().map(|table| table.oid))
         );
         let dumped = server.query_json::<DumpPattern>(database, &sql)?;
+        let mut without_rows = Vec::new();
         for (table, dumped) in tables.iter().zip(&dumped) {
             let Some(obstacle) = &dumped.obstacle else { continue };
+            if !of_named.contains(&table.oid) {
+                without_rows.push(table.qualified_name());
+                continue;
+            }
             let problem = format!("{} {obstacle}", table.qualified_name());
             let hint = match named.iter().any(|it| it.oid == table.oid) {
                 true => {
@@ -83,10 +117,20 @@ impl Tables {
             };
             return Err(Error::refused(problem, hint));
         }
+        let selectors: Vec<[OsString; 2]> = if options.tables.is_empty() {
+            schemas.iter().map(|it| ["-n".into(), it.pattern.clone()]).collect()
+        } else {
+            // pg_dump ignores -n beside -t.
+            let others = tables.iter().zip(dumped).filter(|(table, _)| !is_in_schemas(table));
+            let others = others.map(|(_, it)| OsString::from_vec(it.pattern));
+            let whole = schemas.iter().map(|it| [&it.pattern, OsStr::new("*")].join(".".as_ref()));
+            others.chain(whole).map(|pattern| ["-t".into(), pattern]).collect()
+        };
         Ok(Tables {
             all: tables.into_iter().cloned().collect(),
-            patterns: dumped.into_iter().map(|it| OsString::from_vec(it.pattern)).collect(),
-            files: files_to_dump(&relations, &named),
+            without_rows,
+            selectors: selectors.concat(),
+            files,
             named: named.into_iter().cloned().collect(),
             relations,
         })
