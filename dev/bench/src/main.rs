@@ -17,6 +17,7 @@ mod drill;
 mod harness;
 mod idle;
 mod incremental;
+mod instant;
 mod latency;
 mod machine;
 mod measure;
@@ -94,6 +95,7 @@ fn main() -> Result<()> {
         drill::run(&harness)?;
     }
     match suite {
+        Suite::Instant => instant::run(&harness)?,
         Suite::ScaleBytes => scale::in_bytes(&harness)?,
         Suite::ScaleFiles => scale::in_files(&harness)?,
         _ => {}

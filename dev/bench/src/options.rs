@@ -38,6 +38,8 @@ pub enum Suite {
     Drill,
     /// All of the suites above, with every part of impact
     All,
+    /// `restore --instant` of ten times the dataset, beside plain restores; needs FUSE
+    Instant,
     /// `probe` beside fio and pg_test_fsync, on the same work
     Probe,
     /// Time and memory at ten times the dataset (needs root or sudo, and 70 GiB)
@@ -135,7 +137,7 @@ impl Options {
             Suite::Impact => vec![Part::Latency],
             _ => Vec::new(),
         };
-        if self.chart.is_some() && !parts.contains(&Part::Latency) {
+        if self.chart.is_some() && !parts.contains(&Part::Latency) && self.suite != Suite::Instant {
             parts.push(Part::Latency);
         }
         parts

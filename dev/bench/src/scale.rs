@@ -56,7 +56,7 @@ pub fn in_files(harness: &Harness) -> Result<()> {
     remove_tree(&folder)
 }
 
-fn copy_database(server: &Cluster, numbers: std::ops::Range<u32>) {
+pub fn copy_database(server: &Cluster, numbers: std::ops::Range<u32>) {
     for number in numbers {
         server.sql_in(
             "template1",
