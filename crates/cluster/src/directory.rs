@@ -63,6 +63,14 @@ pub struct DataDirectory {
 impl DataDirectory {
     pub fn open(path: &Path) -> Result<Self> {
         let metadata = fs::metadata(path).map_err(Error::file("read the data directory", path))?;
+        if path.join("base").join(pgformat::relation::FILL_STAGING_DIRECTORY).exists() {
+            return Err(Error::Unfit {
+                problem: format!(
+                    "{path:?} is still being restored by `restore --instant`, and its filler's mounts are not here"
+                ),
+                hint: "run `pgquiet fill`; if a filler is running, run this command where its mounts are visible",
+            });
+        }
         Ok(DataDirectory { path: path.to_owned(), metadata, through_server: None })
     }
 

@@ -17,7 +17,7 @@ use crate::partial_file::PartialFile;
 
 /// How long a read waits for a repository that does not answer. Not even SIGKILL ends a process that waits for a
 /// FUSE request, so there must be a limit.
-const MAX_WAIT: Duration = Duration::from_secs(60);
+pub(crate) const MAX_WAIT: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 

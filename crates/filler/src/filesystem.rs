@@ -101,7 +101,8 @@ impl Filesystem {
     /// All who open a file share one descriptor, since every backend may have a thousand files open.
     fn open_file(&self, number: INodeNo) -> io::Result<Arc<OpenFile>> {
         let shared = self.nodes.lock().open_file(number);
-        shared.map_or_else(|| self.directory.open(&self.path(number)?), Ok)
+        let open = || self.directory.open(&self.path(number)?);
+        shared.map_or_else(|| self.filler.insist_on(open), Ok)
     }
 
     fn attributes(&self, ino: INodeNo, found: Found) -> io::Result<FileAttr> {
@@ -131,15 +132,15 @@ impl Filesystem {
     /// An open file is examined through its descriptor, since its name may be gone.
     fn current_attributes(&self, number: INodeNo) -> io::Result<FileAttr> {
         let open = self.nodes.lock().open_file(number);
-        let found = match open {
-            Some(open) => Found::Real(open.file.metadata()?),
-            None => self.directory.find(&self.path(number)?)?,
-        };
+        let found = self.filler.insist_on(|| match &open {
+            Some(open) => open.file.metadata().map(Found::Real),
+            None => self.directory.find(&self.path(number)?),
+        })?;
         self.attributes(number, found)
     }
 
     fn look_up(&self, folder: INodeNo, name: &OsStr) -> io::Result<FileAttr> {
-        let found = self.directory.find(&self.path_in(folder, name)?)?;
+        let found = self.filler.insist_on(|| self.directory.find(&self.path_in(folder, name)?))?;
         let number = self.nodes.lock().look_up(folder, name);
         self.attributes(number, found)
     }

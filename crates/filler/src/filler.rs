@@ -11,15 +11,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use std::time::Instant;
+
 use parking_lot::Mutex;
 use quietio::{Error, ErrorKind, FileRange, Observer, Result, WriteWindow};
 
-use crate::descriptor::{Ownership, open_folder};
+use crate::descriptor::{Ownership, open_folder, set_mode};
 use crate::directory::{Directory, Names, key_of, move_into_place};
-use crate::fetch::{Fetcher, OpenFile, Priority, Source};
+use crate::fetch::{Fetcher, MAX_WAIT, OpenFile, POLL_INTERVAL, Priority, Source};
 use crate::journal::Journal;
 use crate::layout::{BASE, PARTIAL, STAGING, WHOLE, split_path};
-use crate::mount::{detach, release};
+use crate::mount::{SEARCH_ONLY, detach, release};
 use crate::partial_file::{PartialFile, PartialFolder};
 use crate::resume::History;
 
@@ -166,7 +168,7 @@ impl Filler {
         Ok(is_finished)
     }
 
-    /// Whether a sync has failed. Nothing more is recorded then, and the fill must be resumed by a new filler.
+    /// Whether a sync has failed or a mount has been lost. The fill must then be resumed by a new filler.
     pub fn has_failed(&self) -> bool {
         self.journal.check().is_err()
     }
@@ -198,7 +200,30 @@ impl Filler {
         }
         bytes.truncate(length);
         // After a failed write-back, a block that counts as filled may be a hole again.
-        open.partial.iter().try_for_each(|_| self.journal.check()).map(|()| bytes)
+        self.journal.check().map(|()| bytes)
+    }
+
+    /// Runs a step of looking up or opening a file, which may fail only if the file is absent.
+    ///
+    /// PostgreSQL takes any failure to open a table's next segment for the end of the table. So a full disk, or a
+    /// lack of descriptors, is waited out. If that does not help, the fill ends, and every read fails with it.
+    pub(crate) fn insist_on<T>(&self, step: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        use io::ErrorKind::{InvalidFilename, NotADirectory, NotFound};
+        let began = Instant::now();
+        loop {
+            self.journal.check()?;
+            match step() {
+                Err(error)
+                    if ![NotFound, NotADirectory, InvalidFilename].contains(&error.kind()) =>
+                {
+                    if began.elapsed() > MAX_WAIT || self.fetcher.stop.sleep(POLL_INTERVAL).is_err()
+                    {
+                        self.journal.fail(format!("a file cannot be opened: {error}"));
+                    }
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     pub(crate) fn write(&self, open: &Arc<OpenFile>, bytes: &[u8], offset: u64) -> io::Result<()> {
@@ -295,6 +320,7 @@ fn open_directory(
     if beneath.metadata()?.uid() != options.data_directory.metadata()?.uid() {
         return Err(io::Error::other("it does not belong to the owner of the data directory"));
     }
+    set_mode(&beneath, SEARCH_ONLY)?;
     let [whole, partial] = [WHOLE, PARTIAL].map(|it| Path::new(STAGING).join(it));
     let (whole, folder) = (open_folder(&beneath, &whole)?, open_folder(&beneath, &partial)?);
     let (journal, window) = (Arc::clone(journal), Arc::clone(&options.window));

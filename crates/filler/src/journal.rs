@@ -13,6 +13,8 @@ use pgformat::crc::crc32c;
 use quietio::{BlockSet, Digest};
 
 const RECORD_BYTES: usize = 48;
+/// How much space is kept allocated after the last record, so that tables can be dropped on a full disk.
+const RESERVED_BYTES: u64 = 4 << 20;
 
 /// `file` is a file's position among the backup's files in filling directories.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -75,8 +77,8 @@ pub(crate) struct Journal {
     counts: Mutex<Counts>,
     /// Held during a sync, since only one of two overlapping syncs would be told of a failure.
     syncing: Mutex<()>,
-    /// Why nothing may be recorded any more: a sync has failed, so the kernel may have dropped written data.
-    pub failure: OnceLock<String>,
+    /// Why nothing may be recorded or read any more. After a failed sync, for one, the kernel may have dropped data.
+    failure: OnceLock<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -106,7 +108,10 @@ impl Journal {
                 _ => {}
             }
         }
-        file.set_len(count * RECORD_BYTES as u64)?;
+        if file.metadata()?.len() > count * RECORD_BYTES as u64 {
+            file.set_len(count * RECORD_BYTES as u64)?;
+        }
+        reserve_space(&file, count * RECORD_BYTES as u64);
         file.sync_all()?;
         let counts = Mutex::new(Counts { written: count, synced: count, needing_sync: 0 });
         Ok(Journal { file, counts, syncing: Mutex::default(), failure: OnceLock::new() })
@@ -122,6 +127,10 @@ impl Journal {
             let _ = self.must_succeed(self.file.set_len(offset));
         })?;
         counts.written += records.len() as u64;
+        let (end, step) = (offset + bytes.len() as u64, RESERVED_BYTES / 4);
+        if end / step != offset / step {
+            reserve_space(&self.file, end);
+        }
         if records.iter().any(|it| !matches!(it, Record::Written { .. })) {
             counts.needing_sync = counts.written;
         }
@@ -141,12 +150,21 @@ impl Journal {
 
     /// Passes on the result of a sync, or of another step that cannot be repeated. A failure ends the fill.
     pub fn must_succeed(&self, result: io::Result<()>) -> io::Result<()> {
-        result.inspect_err(|error| drop(self.failure.set(error.to_string())))
+        result.inspect_err(|error| self.fail(error.to_string()))
+    }
+
+    /// Ends the fill: every later request of the server's fails.
+    pub fn fail(&self, cause: String) {
+        let _ = self.failure.set(cause);
     }
 
     pub fn check(&self) -> io::Result<()> {
         self.failure.get().map_or(Ok(()), |cause| Err(io::Error::other(cause.clone())))
     }
+}
+
+fn reserve_space(file: &File, end: u64) {
+    let _ = rustix::fs::fallocate(file, rustix::fs::FallocateFlags::KEEP_SIZE, end, RESERVED_BYTES);
 }
 
 /// Makes later reads of `file` show what the disk has. After a failed sync, the page cache may have more.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use pgformat::relation::is_version_directory;
 
 /// The folder, in a filling directory, that holds all its contents. The mount hides it.
-pub const STAGING: &str = "pgquiet_fill";
+pub const STAGING: &str = pgformat::relation::FILL_STAGING_DIRECTORY;
 /// The folder, in [`STAGING`], of the whole files and of all that the server has created, under their real names.
 pub(crate) const WHOLE: &str = "whole";
 /// The folder, in [`STAGING`], of the files that have holes, each named after its number.

@@ -12,6 +12,7 @@ use std::thread::JoinHandle;
 
 use fuser::{Config, MountOption, Session, SessionACL};
 use quietio::{Error, Result};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 
@@ -25,8 +26,9 @@ use crate::layout::STAGING;
 const THREADS: usize = 32;
 /// The mode of a real directory beneath its mount. A server that loses the mount can then neither list it nor
 /// create a database's folder in it, as WAL replay would.
-const SEARCH_ONLY: u32 = 0o100;
+pub(crate) const SEARCH_ONLY: u32 = 0o100;
 const FUSERMOUNT: &str = "fusermount3";
+const MOUNT_TABLE: &str = "/proc/self/mounts";
 
 /// The cause of an error that says that this user cannot mount.
 #[derive(Debug, thiserror::Error)]
@@ -34,11 +36,14 @@ const FUSERMOUNT: &str = "fusermount3";
 pub struct NoFuse;
 
 /// The mounts of a fill, each with the thread that serves it. Dropping this detaches them.
-pub struct Mounts(Vec<(Arc<Directory>, JoinHandle<io::Result<()>>)>);
+pub struct Mounts {
+    filler: Arc<Filler>,
+    threads: Vec<JoinHandle<io::Result<()>>>,
+}
 
 impl Mounts {
     pub fn new(filler: &Arc<Filler>) -> Result<Self> {
-        let mut mounts = Mounts(Vec::new());
+        let mut mounts = Mounts { filler: Arc::clone(filler), threads: Vec::new() };
         // A server can start once `base` is mounted, so that comes last.
         for directory in filler.directories.values().rev() {
             let Directory { location, beneath, .. } = &**directory;
@@ -46,30 +51,56 @@ impl Mounts {
             let mounted = mount(filesystem, location, beneath, THREADS);
             let is_locked = set_mode(beneath, SEARCH_ONLY).and_then(|()| beneath.sync_all());
             let session = mounted.map_err(cannot_mount)?;
-            let is_untouched = is_locked.and_then(|()| refuse_strays(directory));
-            mounts.0.push((Arc::clone(directory), std::thread::spawn(move || session.run())));
-            is_untouched.map_err(Error::file("fill", location))?;
+            (is_locked.and_then(|()| refuse_strays(directory)))
+                .map_err(Error::file("fill", location))?;
+            mounts.threads.push(std::thread::spawn(move || session.run()));
         }
+        let table = File::open(MOUNT_TABLE).map_err(Error::file("open", MOUNT_TABLE.as_ref()))?;
+        let filler = Arc::clone(filler);
+        std::thread::spawn(move || watch_for_unmounting(&filler, &table));
         Ok(mounts)
-    }
-
-    /// Whether a mount has been removed while its directory was still filling.
-    pub fn is_any_lost(&self) -> bool {
-        self.0.iter().any(|(it, thread)| thread.is_finished() && !it.names.lock().is_finished)
     }
 
     /// Whether every mount is detached, and has no open descriptor left.
     pub fn have_ended(&self) -> bool {
-        self.0.iter().all(|(_, thread)| thread.is_finished())
+        self.threads.iter().all(JoinHandle::is_finished)
     }
 }
 
 impl Drop for Mounts {
     fn drop(&mut self) {
-        for (directory, _) in self.0.iter().rev().filter(|(it, _)| !it.names.lock().is_finished) {
+        self.filler.journal.fail("the filler is stopping".into());
+        for directory in self.filler.directories.values().filter(|it| !it.names.lock().is_finished)
+        {
             let _ = detach(&directory.location);
         }
     }
+}
+
+/// Ends the fill as soon as somebody detaches a mount too early. A server could otherwise go on reading a table's
+/// first segment through an open descriptor, fail to open the second, and take that for the end of the table.
+fn watch_for_unmounting(filler: &Filler, table: &File) {
+    let timeout = Timespec { tv_sec: 1, tv_nsec: 0 };
+    while filler.journal.check().is_ok() {
+        let is_lost = |it: &&Arc<Directory>| {
+            is_mounted(&it.location).is_ok_and(|yes| !yes) && !it.names.lock().is_finished
+        };
+        if let Some(lost) = filler.directories.values().find(is_lost) {
+            filler.journal.fail(format!("{:?} has been unmounted", lost.location));
+        }
+        let _ = rustix::event::poll(&mut [PollFd::new(table, PollFlags::PRI)], Some(&timeout));
+    }
+}
+
+/// The mount itself is not asked. A filler that was killed while it waited for its own answer could never exit.
+fn is_mounted(location: &Path) -> io::Result<bool> {
+    let escape = |&byte: &u8| match byte {
+        b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
+        _ => vec![byte],
+    };
+    let path = location.as_os_str().as_encoded_bytes().iter().flat_map(escape);
+    let wanted = [b"pgquiet ", &*Vec::from_iter(path), b" fuse.pgquiet "].concat();
+    Ok(fs::read(MOUNT_TABLE)?.split(|&byte| byte == b'\n').any(|line| line.starts_with(&wanted)))
 }
 
 /// The real directory must be writable for a moment before it is mounted. A standby that has outlived an earlier
@@ -104,6 +135,8 @@ fn mount<F: fuser::Filesystem>(
         rustix::mount::mount("pgquiet", target, "fuse.pgquiet", flags, options.as_c_str())?;
         return Session::from_fd(filesystem(), device.into(), config.acl, config);
     }
+    // fusermount3 mounts only over a folder that its user may write.
+    set_mode(folder, 0o700)?;
     let name = || "pgquiet".to_owned();
     config.mount_options = vec![MountOption::FSName(name()), MountOption::Subtype(name())];
     // Others, such as root or the server's group, get access only if /etc/fuse.conf has `user_allow_other`.
@@ -116,15 +149,9 @@ fn mount<F: fuser::Filesystem>(
 
 /// Detaches pgquiet's mount at `location`, if there is one. Descriptors that are open on it keep working.
 pub(crate) fn detach(location: &Path) -> io::Result<()> {
-    const FUSE_SUPER_MAGIC: u64 = 0x6573_5546;
-    let is_mounted = match (rustix::fs::statfs(location), location.parent()) {
-        (Err(Errno::NOTCONN), _) => true,
-        (Ok(found), Some(parent)) if found.f_type as u64 == FUSE_SUPER_MAGIC => {
-            location.metadata()?.dev() != parent.metadata()?.dev()
-        }
-        _ => false,
-    };
-    if !is_mounted {
+    let (parent, name) = location.parent().zip(location.file_name()).ok_or(Errno::INVAL)?;
+    let location = &parent.canonicalize()?.join(name);
+    if !is_mounted(location)? {
         return Ok(());
     } else if rustix::process::geteuid().is_root() {
         return Ok(rustix::mount::unmount(
@@ -138,7 +165,7 @@ pub(crate) fn detach(location: &Path) -> io::Result<()> {
 }
 
 /// Detaches the mount that a killed filler has left on a filling directory, and makes the real directory writable
-/// again, as mounting and deleting need it to be. No filler may be running there.
+/// again, as opening and deleting need it to be. No filler may be running there.
 pub fn release(location: &Path) -> io::Result<()> {
     detach(location)?;
     let found = location.symlink_metadata()?;

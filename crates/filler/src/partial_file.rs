@@ -233,7 +233,7 @@ impl PartialFile {
         }
         // Were the record durable first, a crash could leave the file long, with holes that nothing fills. And it
         // must be durable before the file grows again, or the backup's bytes would come back.
-        self.sync(file)?;
+        journal.must_succeed(self.sync(file))?;
         journal.must_succeed(journal.append(&[Record::Truncated { file: self.number, size }]))?;
         journal.sync()
     }

@@ -123,6 +123,10 @@ impl RelationFile {
     }
 }
 
+/// The folder, in `base` and in a tablespace, that holds the databases' folders while `pgquiet restore --instant`
+/// fills them. The filler's mount hides it, so whoever sees it is looking at unfilled files.
+pub const FILL_STAGING_DIRECTORY: &str = "pgquiet_fill";
+
 /// The directory of a database's files in one tablespace, relative to the data directory
 /// (`GetDatabasePath`).
 pub fn database_path(tablespace: u32, database: u32, version_directory: &str) -> String {

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use pgformat::config::setting_line;
-use quietio::{Error, ErrorKind, Result};
+use quietio::{Error, Result};
 use repo::BackupReader;
 use rustix::fs::{Mode, OFlags};
 
@@ -24,6 +24,7 @@ use crate::{JobContext, OpenRepository};
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 /// How many of the last reports the time left is estimated from.
 const RATE_REPORTS: usize = 30;
+const LEASE_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Fills a data directory, if `restore --instant` has left it unfilled. Calls `mounted` when a server can start
@@ -39,10 +40,10 @@ pub fn serve(
     repository.require_identity()?;
     let lease = repository.lease(&[id], &*context.observer);
     let record = repository.backup_list()?.choose(Some(id))?.record()?.clone();
-    if let Some(lease) = state.description.lease {
-        // The filler's own lease protects the backup for as long as it runs, or else it has just warned.
-        let _ = repository.extend_lease_for_fill(lease, id);
-    }
+    // The filler's own lease protects the backup for as long as it runs, or else it has just warned.
+    let extend_lease =
+        || state.description.lease.map(|lease| repository.extend_lease_for_fill(lease, id));
+    extend_lease();
     let backup = BackupReader::new(repository, &record);
     mount(context, backup, (state, journal), true, |mounts| {
         let problem = &Mutex::default();
@@ -54,17 +55,29 @@ pub fn serve(
             let mounts = &mounts;
             scope
                 .spawn(move || filling.send(background::fill_all(context, state, mounts, problem)));
-            let sync = || sync_until_finished(context, &mut reporter, &filled);
-            context.interrupt().raise_if_failed(sync)?;
-            // A failure costs only speed, and the server may have been given another file meanwhile.
-            let _ = comment_out_sync_method(&state.data_directory);
-            state.remove()?;
-            drop(lease);
-            state.description.lease.into_iter().for_each(|it| drop(repository.end_lease(it)));
-            while !mounts.mounts.have_ended() && context.interrupt().sleep(POLL_INTERVAL).is_ok() {}
-            // The background fill may be waiting to try a damaged file again, which has since been dropped.
+            scope.spawn(|| {
+                while context.interrupt().sleep(LEASE_INTERVAL).is_ok()
+                    && is_filling(&state.data_directory)
+                {
+                    extend_lease();
+                }
+            });
+            let finish = || {
+                sync_until_finished(context, &mut reporter, &filled)?;
+                // A failure costs only speed, and the server may have been given another file meanwhile.
+                let _ = comment_out_sync_method(&state.data_directory);
+                state.remove()?;
+                drop(lease);
+                state.description.lease.into_iter().for_each(|it| drop(repository.end_lease(it)));
+                while !mounts.mounts.have_ended()
+                    && context.interrupt().sleep(POLL_INTERVAL).is_ok()
+                {}
+                Ok(())
+            };
+            let outcome = finish();
+            // This ends the other threads. Even after success, one may be waiting to retry a file that was dropped.
             context.interrupt().raise();
-            Ok(())
+            outcome
         })
     })
     .map_err(|error: Error| {
@@ -77,8 +90,7 @@ fn sync_until_finished(
     reporter: &mut Reporter<'_>,
     filled: &Receiver<Result<()>>,
 ) -> Result<()> {
-    let Reporter { state, mounted: &Mounted { filler, mounts, .. }, problem, .. } = *reporter;
-    let stopped = |problem| Error::new(ErrorKind::Failed, problem, "run `pgquiet fill` to resume");
+    let Reporter { state, mounted: &Mounted { filler, .. }, problem, .. } = *reporter;
     loop {
         match filled.recv_timeout(SYNC_INTERVAL) {
             Err(mpsc::RecvTimeoutError::Disconnected) => {
@@ -87,9 +99,11 @@ fn sync_until_finished(
             _ => context.interrupt().check()?,
         }
         if !is_filling(&state.data_directory) {
-            return Err(stopped(format!("{:?} has been moved or removed", state.data_directory)));
-        } else if mounts.is_any_lost() {
-            return Err(stopped(format!("a mount in {:?} has been removed", state.data_directory)));
+            let problem = format!("{:?} has been moved or removed", state.data_directory);
+            return Err(Error::refused(
+                problem,
+                "if it was moved, run `pgquiet fill` on its new path",
+            ));
         }
         match filler.sync() {
             Ok(true) => return Ok(()),

@@ -2,12 +2,13 @@
 
 use std::fs;
 
-use testkit::{Cluster, MAJORS, NEWEST_MAJOR, ObjectServer, Run, wait_until};
+use testkit::{Cluster, Disk, Filesystem, MAJORS, NEWEST_MAJOR, ObjectServer, Run, wait_until};
 
 use crate::harness::{
-    Filling, Repo, SEARCHABLE_TEXT, STANDSTILL, add_searchable_table, add_table, add_tablespace,
-    archive_segment, assert_no_corruption, check, find_stored, flip_bit, flip_bit_for_good, id_of,
-    mark, marks, pgquiet_as_root, small_cluster, start_with_marks, tablespace_mapping,
+    Committers, Filling, Repo, SEARCHABLE_TEXT, STANDSTILL, add_searchable_table, add_table,
+    add_tablespace, archive_segment, assert_no_corruption, check, find_stored, flip_bit,
+    flip_bit_for_good, id_of, mark, marks, pgquiet_as_root, small_cluster, start_with_marks,
+    tablespace_mapping,
 };
 
 #[test]
@@ -79,6 +80,9 @@ fn without_its_filler_a_server_gets_errors_or_does_not_start_and_the_backup_stay
     assert!(server.try_start().unwrap_err().contains("recovery.conf"));
     assert!(fs::read(filling.directory.join("global/pg_control")).unwrap() == control);
 
+    let check = pgquiet_as_root("check").option("-D", &filling.directory);
+    check.fails_with(&["still being restored", "pgquiet fill"]);
+
     repo.backup(&source).succeeds();
     let expire = || repo.command("expire").option("--keep-last", "1").succeeds();
     expire();
@@ -89,7 +93,13 @@ fn without_its_filler_a_server_gets_errors_or_does_not_start_and_the_backup_stay
     server.start();
     assert_eq!(marks(&server), "1");
     assert_eq!(server.sql("SELECT count(*) FROM items"), "8000");
+    // The filler does not go on answering for a mount that somebody has taken away.
+    Committers::start(&server, 1).wait_for(1);
+    filling.unmount();
+    wait_until("the filler has ended", || filling.filler().is_none());
+    server.kill_if_running();
     filling.finish();
+    server.start();
     wait_until("the backup can expire", || {
         expire();
         !repo.backup_ids().contains(&first)
@@ -130,6 +140,28 @@ fn a_directory_is_filled_from_an_encrypted_bucket_whose_requests_sometimes_fail(
     let filling = repo.filling(&repo.unused_path(), &STANDSTILL);
     assert_eq!(filling.start().table_digests(), source.table_digests());
     filling.finish();
+}
+
+#[test]
+#[ignore = "needs FUSE"]
+fn on_a_full_disk_a_file_is_never_missing_and_the_fill_goes_on_once_there_is_room() {
+    let (source, disk) = (small_cluster(), Disk::new(Filesystem::Xfs, 320));
+    let (repo, items) = (Repo::of(&source), source.sql("SELECT pg_relation_filepath('items')"));
+    let filling = repo.filling(&disk.path().join("data"), &STANDSTILL);
+    disk.fill();
+    // An unfilled file is created when it is opened. Were that to fail, a server would take a table to end before it.
+    let mut open = testkit::command("sh");
+    testkit::as_server_user(&mut open).args(["-c", r#"for file in "$0"/*; do : <"$file"; done"#]);
+    let mut opening = open.arg(filling.directory.join(items).parent().unwrap()).spawn().unwrap();
+    let is_stuck = || filling.fill().succeeds().stdout.contains("No space left");
+    filling.unthrottle();
+    wait_until("the full disk is reported", is_stuck);
+    assert!(opening.try_wait().unwrap().is_none());
+
+    disk.make_room();
+    assert!(opening.wait().unwrap().success());
+    filling.finish();
+    assert_eq!(filling.start().table_digests(), source.table_digests());
 }
 
 #[test]

@@ -94,13 +94,17 @@ impl<'a> Filling<'a> {
         }
     }
 
-    /// Lets the fill run at full speed, and asserts that it leaves a plain directory.
-    #[track_caller]
-    pub fn finish(&self) {
+    pub fn unthrottle(&self) {
         if let Some(filler) = self.filler() {
             let pace = pgquiet("pace").option("--pid", filler.to_string());
             pace.option("--max-rate", "none").spawn().ends();
         }
+    }
+
+    /// Lets the fill run at full speed, and asserts that it leaves a plain directory.
+    #[track_caller]
+    pub fn finish(&self) {
+        self.unthrottle();
         self.fill().arg("--wait").succeeds().assert_stdout_has(&["nothing left to fill"]);
         assert_eq!(self.mounts(), [] as [PathBuf; 0]);
         for name in ["recovery.conf", "base/pgquiet_fill"] {
