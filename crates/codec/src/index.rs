@@ -134,7 +134,8 @@ fn read_class(reader: &mut Reader<'_>, class: u64, count: usize) -> Result<Parts
     let bitmaps = integers::read(reader, with_nulls.len(), BITMAP_BYTES)?;
     let mut list_lengths = integers::read_counts(reader, count)?;
     ensure(simd::fold(&list_lengths, 0, u64::max) < BT_OFFSET_MASK)?;
-    let tid_count = reader.reserve(list_lengths.iter().sum::<u64>() + count as u64, 8)?;
+    let tid_count =
+        reader.reserve_in_frame(list_lengths.iter().sum::<u64>() + count as u64, TID_BYTES)?;
     let tids = tids::read(reader, tid_count)?;
     let keys = rows::read(reader, count, &nulls(&bitmaps, &with_nulls, count))?;
 
@@ -146,7 +147,8 @@ fn read_class(reader: &mut Reader<'_>, class: u64, count: usize) -> Result<Parts
         (flags | (data_offset(flags) as u64 + u64::from(key_bytes)) & INDEX_SIZE_MASK)
             << T_INFO_SHIFT
     });
-    let (mut listed, mut paddings) = (Vec::with_capacity(tid_count - count), Vec::new());
+    let (mut listed, mut paddings) =
+        (Vec::with_capacity(tid_count.min(2 * (tid_count - count))), Vec::new());
     if tid_count == count {
         simd::update(&mut headers, &tids, |header, tid| header | tid);
     } else {

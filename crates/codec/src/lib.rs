@@ -157,7 +157,8 @@ impl Decoder {
     ) -> Result<()> {
         ensure(frame.len() <= MAX_FRAME_BYTES)?;
         let allowance = memory_factor * (frame.len() + page::BLCKSZ);
-        let mut reader = Reader::new(encoded, &mut self.zstd, &mut self.control, allowance)?;
+        let mut reader =
+            Reader::new(encoded, &mut self.zstd, &mut self.control, frame.len(), allowance)?;
         match reader.byte()? {
             BYTES => bytes::read_into(&mut reader, frame)?,
             PAGES if frame.len().is_multiple_of(page::BLCKSZ) => {

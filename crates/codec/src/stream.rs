@@ -144,6 +144,7 @@ pub struct Reader<'a> {
     zstd: &'a mut Decompressor<'static>,
     /// How many more bytes the frame's columns may take in memory. This bounds the time too.
     allowance: usize,
+    frame_bytes: usize,
     depth: u32,
 }
 
@@ -153,11 +154,12 @@ impl<'a> Reader<'a> {
         mut input: &'a [u8],
         zstd: &'a mut Decompressor<'static>,
         control: &'a mut Vec<u8>,
+        frame_bytes: usize,
         allowance: usize,
     ) -> Result<Reader<'a>> {
         let (control_bytes, bulk_bytes) = (take_varint(&mut input)?, take_varint(&mut input)?);
         let bulk = take(&mut input, bulk_bytes)?;
-        let mut reader = Reader { control: input, bulk, zstd, allowance, depth: 0 };
+        let mut reader = Reader { control: input, bulk, zstd, allowance, frame_bytes, depth: 0 };
         if input.len() as u64 != control_bytes {
             control.resize(reader.reserve(control_bytes, 1)?, 0);
             decompress(reader.zstd, input, control)?;
@@ -202,6 +204,13 @@ impl<'a> Reader<'a> {
         let bytes = count.checked_mul(size).ok_or(Damaged)?;
         self.allowance = self.allowance.checked_sub(bytes).ok_or(Damaged)?;
         Ok(count)
+    }
+
+    /// As [`Reader::reserve`], for elements that each take at least `size` bytes of the frame. Decoding them needs
+    /// temporary memory too, which stays small only because their number does.
+    pub fn reserve_in_frame(&mut self, count: u64, size: usize) -> Result<usize> {
+        crate::ensure(count <= (self.frame_bytes / size) as u64)?;
+        self.reserve(count, 8)
     }
 
     /// Must surround each recursive read.

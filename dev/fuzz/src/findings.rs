@@ -26,6 +26,14 @@ const fn accepted(target: &'static str, what: &'static str, input: fn() -> Vec<u
 }
 
 pub const FINDINGS: &[Finding] = &[
+    refused("frame_decoder", "posting lists with more TIDs than a frame has room for", || {
+        vec![
+            122, 1, 0, 0, 1, 0, 2, 0, 0, 0, 170, 10, 2, 0, 0, 0, 0, 0, 0, 0, 236, 4, 0, 0, 0, 18,
+            4, 0, 0, 255, 255, 38, 0, 39, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 152, 246,
+            243, 128, 169, 155, 162, 0, 0, 0, 0, 0, 0, 0, 106, 150, 156, 2, 0, 210, 216, 216, 149,
+            149,
+        ]
+    }),
     refused(
         "frame_decoder",
         "index tuples with as many TIDs as the memory allowance holds",

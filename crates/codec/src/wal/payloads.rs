@@ -104,7 +104,8 @@ pub fn read_data(reader: &mut Reader<'_>, count: usize) -> Result<Parts> {
 fn read_multi_inserts(reader: &mut Reader<'_>, count: usize) -> Result<Parts> {
     let counts = integers::read_counts(reader, count)?;
     ensure(!counts.contains(&0))?;
-    let tuple_count = reader.reserve(counts.iter().sum(), 16)?;
+    let tuple_count =
+        reader.reserve_in_frame(counts.iter().sum(), DATALEN_BYTES + heap::SIZE_OF_HEAP_HEADER)?;
     let bodies = heap::read_bodies(reader, tuple_count)?;
     let values = integers::read(reader, tuple_count, 1)?;
     let (mut lengths, mut end) = (simd::map(bodies.lengths(), |length| length % 2), 0);
