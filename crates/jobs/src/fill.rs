@@ -39,6 +39,8 @@ pub struct Options {
 pub struct Report {
     /// Whether no filler was running, and one has been started.
     pub resumed: bool,
+    /// Whether a server has outlived the last filler. The files that it had open stay unusable until it restarts.
+    pub server_needs_restart: bool,
     /// `None` if the directory is not being filled, or no longer.
     pub progress: Option<Progress>,
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use cluster::Postmaster;
 use pgformat::control::XLOG_CONTROL_FILE;
 use quietio::{Error, ErrorKind, Result, Wait};
 use rustix::fs::OFlags;
@@ -37,6 +38,8 @@ pub fn run(context: &JobContext, options: &Options) -> Result<Report> {
         ));
     }
     let resumed = !state.has_filler();
+    let server_needs_restart =
+        resumed && Postmaster::of(directory)?.is_some_and(|it| it.is_alive());
     if resumed {
         start_filler(context, directory, &options.filler_arguments)?;
     }
@@ -60,7 +63,11 @@ pub fn run(context: &JobContext, options: &Options) -> Result<Report> {
             context.interrupt().sleep(POLL_INTERVAL)?;
         }
     }
-    Ok(Report { resumed, progress: progress.filter(|_| is_filling(directory)) })
+    Ok(Report {
+        resumed,
+        server_needs_restart,
+        progress: progress.filter(|_| is_filling(directory)),
+    })
 }
 
 /// Starts a filler that outlives this process and its terminal, and returns when a server can start.

@@ -39,11 +39,7 @@ pub(crate) fn while_mounted<T>(
 
 /// Undoes what a killed filler has done to keep a server out, so that the data directory can be deleted.
 pub(crate) fn release_directories(data_directory: &Path) {
-    for state in State::open(data_directory).into_iter().flatten() {
-        for directory in &state.description.directories {
-            let _ = filler::release(&data_directory.join(directory));
-        }
-    }
+    State::open(data_directory).into_iter().flatten().for_each(|it| it.release_directories());
 }
 
 pub(super) fn lock_journal(context: &JobContext, state: &State) -> Result<File> {

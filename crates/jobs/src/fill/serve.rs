@@ -80,6 +80,13 @@ pub fn serve(
             outcome
         })
     })
+    .inspect_err(|_| {
+        // The mounts and the lease would otherwise outlast a data directory that the user is deleting.
+        if state.is_deleted() {
+            state.release_directories();
+            state.description.lease.into_iter().for_each(|it| drop(repository.end_lease(it)));
+        }
+    })
     .map_err(|error: Error| {
         error.explain_interruption("the fill was stopped", "run `pgquiet fill` to resume it")
     })

@@ -93,6 +93,19 @@ impl State {
         self.open_file(JOURNAL, OFlags::RDONLY).is_ok_and(|it| it.try_lock_shared().is_err())
     }
 
+    /// Whether somebody has deleted the description since it was read. Moving the data directory does not count.
+    pub fn is_deleted(&self) -> bool {
+        open_in(&self.folder, DESCRIPTION, OFlags::PATH)
+            .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    }
+
+    /// Lets the filling directories be deleted. No filler may be serving them.
+    pub fn release_directories(&self) {
+        for directory in &self.description.directories {
+            let _ = filler::release(&self.data_directory.join(directory));
+        }
+    }
+
     /// Returns `None` if the filler has not reported any yet, or is just rewriting it.
     pub fn progress(&self) -> Option<Progress> {
         let mut bytes = Vec::new();

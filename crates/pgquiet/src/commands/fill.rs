@@ -43,11 +43,15 @@ pub(super) fn resume(
     process: &Process,
 ) -> Result<Exit> {
     let report = jobs::fill::run(context, options)?;
-    process.console.report(as_json, &report, &summary(&report, &options.directory))?;
+    let mut lines = summary(&report, &options.directory);
+    if report.server_needs_restart {
+        lines.push("Restart the server, which cannot use the files that it had open when the last filler ended.".into());
+    }
+    process.console.report(as_json, &report, &lines)?;
     Ok(Exit::Done)
 }
 
-fn summary(Report { resumed, progress }: &Report, directory: &Path) -> Vec<String> {
+fn summary(Report { resumed, progress, .. }: &Report, directory: &Path) -> Vec<String> {
     let Some(Progress { total_bytes, unfilled_bytes, seconds_left, problem }) = progress else {
         return vec![format!("{directory:?} has nothing left to fill.")];
     };

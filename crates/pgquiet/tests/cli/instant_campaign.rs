@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use testkit::{Cluster, Disk, Filesystem, MAJORS};
+use testkit::{Cluster, Disk, Filesystem, MAJORS, Run};
 
 use crate::harness::{
     Committers, Filling, Repo, add_table, add_tablespace, assert_has_commits, assert_no_corruption,
@@ -16,7 +16,7 @@ const TABLES: u32 = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
-    /// The filler is killed and resumed, and the server is left to notice or not.
+    /// The filler is killed and resumed while the server runs.
     KilledFiller,
     KilledServerAndFiller,
     PowerCut,
@@ -74,15 +74,19 @@ fn inflict(fault: Fault, filling: &Filling<'_>, server: &mut Cluster, disk: &mut
     is_filling
 }
 
-/// Returns when the server takes writes and checkpoints. One that has outlived its filler may crash first.
+/// Returns when the server takes writes and checkpoints. One that has outlived its filler is restarted, unless it
+/// crashes first. The shutdown is a clean one, since that replays no WAL which could make up for a lost write.
 fn await_recovery(server: &mut Cluster) {
+    let mut is_stale = server.postmaster_pid().is_some();
     testkit::wait_until("the server has recovered", || {
         if server.postmaster_pid().is_none() {
             let _ = server.try_start();
         }
-        let trial = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'io worker';
-            INSERT INTO marks VALUES (0); CHECKPOINT";
-        server.try_sql(trial).is_ok()
+        let works = server.try_sql("INSERT INTO marks VALUES (0); CHECKPOINT").is_ok();
+        if !works || is_stale {
+            let _ = server.tool("pg_ctl").args(["stop", "-D"]).arg(server.data_dir()).try_run();
+        }
+        !std::mem::take(&mut is_stale) && works
     });
 }
 

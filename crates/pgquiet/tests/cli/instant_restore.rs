@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use testkit::{Cluster, Disk, Filesystem, MAJORS, NEWEST_MAJOR, ObjectServer, Run, wait_until};
+use testkit::{
+    Cluster, Disk, Filesystem, MAJORS, NEWEST_MAJOR, ObjectServer, Run, as_server_user, wait_until,
+};
 
 use crate::harness::{
     Committers, Filling, Repo, SEARCHABLE_TEXT, STANDSTILL, add_searchable_table, add_table,
@@ -151,7 +153,7 @@ fn on_a_full_disk_a_file_is_never_missing_and_the_fill_goes_on_once_there_is_roo
     disk.fill();
     // An unfilled file is created when it is opened. Were that to fail, a server would take a table to end before it.
     let mut open = testkit::command("sh");
-    testkit::as_server_user(&mut open).args(["-c", r#"for file in "$0"/*; do : <"$file"; done"#]);
+    as_server_user(&mut open).args(["-c", r#"for file in "$0"/*; do : <"$file"; done"#]);
     let mut opening = open.arg(filling.directory.join(items).parent().unwrap()).spawn().unwrap();
     let is_stuck = || filling.fill().succeeds().stdout.contains("No space left");
     filling.unthrottle();
@@ -231,6 +233,13 @@ fn without_fuse_or_a_lease_an_instant_restore_is_refused_before_it_writes() {
     let refusal =
         filling.restore().env("FUSERMOUNT_PATH", "/nonexistent").fails_with(&["FUSE", &plain]);
     assert!(!refusal.stderr.contains("--instant") && !filling.directory.exists());
+
+    // A fill that is given up leaves neither a mount nor a lease.
+    filling.restore().args(&STANDSTILL).succeeds();
+    let remove =
+        || as_server_user(&mut testkit::command("rm")).arg("-rf").arg(&filling.directory).try_run();
+    wait_until("the directory is gone", || remove().is_ok() && filling.filler().is_none());
+    assert_eq!(testkit::files_under(&repo.path().join("leases")).len(), 0);
 
     let chmod = |mode| testkit::command("chmod").args(["-R", mode]).arg(repo.path()).run();
     chmod("u-w");
