@@ -13,6 +13,7 @@ use crate::harness::{
 
 const FAULTS_PER_FILL: u64 = 5;
 const TABLES: u32 = 4;
+const PAGES_WITH_HOLES: u32 = 6000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -28,6 +29,12 @@ fn source_cluster(major: u32) -> Cluster {
     let source = start_with_marks(builder.setting("fsync", "on").setting("autovacuum", "off"));
     (0..TABLES).for_each(|table| add_table(&source, &format!("items{table}"), 3));
     source.pgbench_init(1);
+    // The load soon fills the other tables. This one is read only here and there, so it keeps holes.
+    source.sql(&format!(
+        "CREATE TABLE items_with_holes WITH (fillfactor = 10) AS
+             SELECT id, repeat('x', 500) AS body FROM generate_series(1, {PAGES_WITH_HOLES}) id;
+         ALTER TABLE items_with_holes ADD PRIMARY KEY (id); VACUUM FREEZE items_with_holes"
+    ));
     source.sql("CREATE DATABASE other0");
     source
 }
@@ -52,7 +59,22 @@ fn statement(random: &mut Rng, major: u32) -> String {
     }
 }
 
-/// Returns the digests of the tables that only [`statement`] changes, and the names of the databases.
+/// Returns a change to a file with holes, which the fault is to follow before the filler's next sync of its own. The
+/// change is written out either by a checkpoint, or without a sync by reading other pages.
+fn last_statement(random: &mut Rng) -> String {
+    let [first, second] = [(); 2].map(|()| random.u32(1..PAGES_WITH_HOLES));
+    let written = match random.bool() {
+        true => "CHECKPOINT",
+        false => {
+            "SET enable_seqscan = off; SELECT sum(abalance) FROM pgbench_accounts WHERE aid < 50000"
+        }
+    };
+    format!(
+        "UPDATE items_with_holes SET body = md5(body) WHERE id IN ({first}, {second}); {written}"
+    )
+}
+
+/// Returns the digests of the tables that the load leaves alone, and the names of the databases.
 fn modelled(server: &Cluster) -> (BTreeMap<String, String>, String) {
     let mut digests = server.table_digests();
     digests.retain(|table, _| table.contains("items") || table.contains("in_space"));
@@ -121,6 +143,11 @@ fn no_kill_or_power_cut_during_a_fill_loses_a_commit() {
                 [&source, &server].iter().for_each(|it| drop(it.sql(&statement)));
             }
             committers.wait_for(random.usize(1..30));
+            if random.bool() {
+                disk.commit_journal();
+            }
+            let last = last_statement(random);
+            [&source, &server].iter().for_each(|it| drop(it.sql(&last)));
             let all = [
                 Fault::KilledFiller,
                 Fault::KilledServerAndFiller,
@@ -128,9 +155,6 @@ fn no_kill_or_power_cut_during_a_fill_loses_a_commit() {
                 Fault::PowerCut,
             ];
             let fault = *random.choice(&all).unwrap();
-            if random.bool() {
-                disk.commit_journal();
-            }
             *counts.entry(fault).or_default() +=
                 u64::from(inflict(fault, &filling, &mut server, &mut disk));
             drop(load);
