@@ -102,6 +102,8 @@ pub fn run(testbed: &Testbed, command: Invocation, fault: Option<Fault>) -> Run 
         running.ends()
     };
     let (status, outcome) = intercept(run_to_its_end, decide);
+    let has_copied = status.code() == Some(3) && reports_only_expired_wal(testbed, &outcome.stdout);
+    let status = if has_copied { ExitStatus::default() } else { status };
 
     let found_no_room = ["No space left", "is full"].iter().any(|it| outcome.stderr.contains(it));
     let was_hit = injected_at.is_some() && (kind != Some(FaultKind::FullDisk) || found_no_room);
@@ -114,6 +116,21 @@ pub fn run(testbed: &Testbed, command: Invocation, fault: Option<Fault>) -> Run 
     let is_complaint = |line: &&str| line.starts_with("error:") || line.starts_with("warning:");
     let complaints = outcome.stderr.lines().filter(is_complaint).flat_map(|it| ["\n    ", it]);
     Run { status, calls, was_hit, injected_at, complaints: complaints.collect() }
+}
+
+/// Whether `copy` has done its work, and reports only that the first repository has expired WAL which the second never
+/// got. It exits 3 for that once.
+fn reports_only_expired_wal(testbed: &Testbed, printed: &str) -> bool {
+    let is_expired = |line: &str| {
+        let segment = line.split_once("the WAL has a gap in ").and_then(|(_, rest)| rest.get(..24));
+        let is_older = |segment: &str| {
+            let kept = testbed.repo.archived_files();
+            kept.iter().all(|path| path.file_name().unwrap().to_str().unwrap() > segment)
+        };
+        line.ends_with("before the newest backup.") && segment.is_some_and(is_older)
+    };
+    let findings = Vec::from_iter(printed.lines().skip(2));
+    printed.starts_with("Copied") && !findings.is_empty() && findings.into_iter().all(is_expired)
 }
 
 impl fmt::Display for Run {
