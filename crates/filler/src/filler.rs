@@ -9,8 +9,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -29,6 +29,8 @@ use crate::resume::History;
 const FILES_PER_SYNC: usize = 512;
 /// Syncs that overlap share the filesystem's journal commits and the disk's cache flushes.
 const SYNC_THREADS: usize = 16;
+/// Each filled file takes memory until it is synced, and small files are filled faster than that.
+const MAX_FILES_TO_SYNC: usize = 16_384;
 
 pub struct Options<'a> {
     pub data_directory: &'a Path,
@@ -50,14 +52,16 @@ pub struct Filler {
     data_directory: PathBuf,
     /// The directories whose mounts have been detached. It is locked while one is being finished.
     detached: Mutex<Vec<u32>>,
+    /// How many files the running [`Filler::sync`] has left in its current directory.
+    files_to_sync: AtomicUsize,
 }
 
 impl Filler {
     /// Begins or resumes a fill. `files` are the path and the size of each of the backup's files in the filling
     /// directories, always in the same order. A file's number is its position there.
-    pub fn open<'f>(
+    pub fn open(
         options: Options<'_>,
-        files: impl Iterator<Item = (&'f Path, u64)>,
+        files: impl Iterator<Item = (impl AsRef<Path>, u64)>,
     ) -> Result<Arc<Self>> {
         let (Options { data_directory, directories: paths, .. }, mut history) =
             (&options, History::default());
@@ -76,7 +80,8 @@ impl Filler {
         }
         let mut unfilled = BTreeMap::<&Path, Vec<_>>::new();
         for (number, (path, size)) in (0..).zip(files) {
-            if let Some((directory, rest)) = split_path(path)
+            if let Some((directory, rest)) = split_path(path.as_ref())
+                && let Some((directory, _)) = directories.get_key_value(directory)
                 && !history.done_files.contains(&number)
             {
                 unfilled.entry(directory).or_default().push((key_of(rest).into(), (size, number)));
@@ -88,8 +93,15 @@ impl Filler {
             directory.resume(&mut history).map_err(cannot_resume(&directory.location))?;
         }
         let (data_directory, detached) = (data_directory.to_path_buf(), Mutex::default());
-        let fetcher = Fetcher::new();
-        Ok(Arc::new(Filler { directories, fetcher, journal, data_directory, detached }))
+        let (fetcher, files_to_sync) = (Fetcher::new(), 0.into());
+        Ok(Arc::new(Filler {
+            directories,
+            fetcher,
+            journal,
+            data_directory,
+            detached,
+            files_to_sync,
+        }))
     }
 
     /// Fetches blocks from `source` on this thread, until [`Filler::stop`].
@@ -104,6 +116,11 @@ impl Filler {
 
     pub fn has_waiting_reads(&self) -> bool {
         self.fetcher.waiting_reads.load(Relaxed) > 0
+    }
+
+    /// Whether the background fill should wait for the running [`Filler::sync`].
+    pub fn is_sync_behind(&self) -> bool {
+        self.files_to_sync.load(Relaxed) > MAX_FILES_TO_SYNC
     }
 
     pub fn unfilled_bytes(&self) -> u64 {
@@ -157,9 +174,12 @@ impl Filler {
                     .filter(|(_, file)| is_due(file))
                     .map(|(path, _)| PathBuf::from(OsStr::from_bytes(path))),
             );
-            due.chunks(FILES_PER_SYNC)
-                .try_for_each(|it| sync_files(directory, it))
-                .map_err(&failed)?;
+            let synced = due.chunks(FILES_PER_SYNC).enumerate().try_for_each(|(index, files)| {
+                self.files_to_sync.store(due.len() - index * FILES_PER_SYNC, Relaxed);
+                sync_files(directory, files)
+            });
+            self.files_to_sync.store(0, Relaxed);
+            synced.map_err(&failed)?;
             if is_finished || !directory.is_base {
                 is_finished &= self.finish(directory).map_err(&failed)?;
             }

@@ -28,6 +28,12 @@ impl RawPath {
     }
 }
 
+impl AsRef<Path> for RawPath {
+    fn as_ref(&self) -> &Path {
+        self.as_path()
+    }
+}
+
 impl<P: AsRef<Path> + ?Sized> From<&P> for RawPath {
     fn from(path: &P) -> Self {
         RawPath(path.as_ref().as_os_str().as_bytes().to_vec())

@@ -134,6 +134,8 @@ impl Observer for Console {
         self.bar.set_prefix(name.to_owned());
         self.bar.set_length(total_bytes.unwrap_or(0));
         self.bar.reset();
+        // A rate from a phase's first moment would say nothing.
+        *self.logged_at.lock().expect("poisoned mutex") = Instant::now();
         if self.is_terminal {
             self.bar.set_draw_target(ProgressDrawTarget::stderr_with_hz(5));
             self.bar.enable_steady_tick(Duration::from_millis(200));

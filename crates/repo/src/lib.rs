@@ -45,6 +45,7 @@ pub use metadata::repository_id::{Initialized, Provenance};
 pub use metadata::run_records::check_subject;
 pub use read::backup_reader::{BackupReader, Listing, RangeReader, StoredFile};
 pub use read::coverage::Coverage;
+pub use read::entry_table::EntryTable;
 pub use read::file_map::FileMap;
 pub use read::frame_reader::FrameReader;
 pub use repository::Repository;

@@ -2,6 +2,7 @@
 
 pub(crate) mod backup_reader;
 pub(crate) mod coverage;
+pub(crate) mod entry_table;
 pub(crate) mod file_map;
 pub(crate) mod frame_reader;
 pub(crate) mod listing;

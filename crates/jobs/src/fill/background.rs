@@ -96,17 +96,16 @@ fn fill_once(
     problem: &Mutex<Option<String>>,
 ) -> Result<()> {
     let ranges = files.entries.iter().flat_map(|entry| {
-        let mut file = None;
-        let lacking =
-            file_ranges(entry.size()).filter(|it| filler.lacks(entry.path.as_path(), *it));
-        lacking.map(move |range| {
-            let file = file.get_or_insert_with(|| Arc::new(StoredFile::new(entry.clone())));
-            Ok((Arc::clone(file), range))
-        })
+        let file = Arc::new(StoredFile::new(entry));
+        let ranges = file_ranges(file.entry.size()).map(move |range| (Arc::clone(&file), range));
+        ranges.filter(|(file, range)| filler.lacks(file.entry.path.as_path(), *range)).map(Ok)
     });
     let give_way = |_: &_| {
         let waits = (0..MAX_GIVING_WAY).take_while(|_| filler.has_waiting_reads());
         waits.for_each(|_| std::thread::sleep(Duration::from_millis(1)));
+        while filler.is_sync_behind() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     };
     let mut first_damage = None;
     files.backup.read_many(

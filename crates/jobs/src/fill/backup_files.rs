@@ -1,18 +1,18 @@
 //! The backup's files in the filling directories, which the filler reads by number.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use lru::LruCache;
+use pgformat::RawPath;
 use quietio::{BufferPool, FileRange, Result};
-use repo::{BackupReader, Content, Entry, Listing, RangeReader, StoredFile};
+use repo::{BackupReader, Content, Entry, EntryTable, Listing, RangeReader, StoredFile};
 
 const CACHED_FILES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
 pub(super) struct BackupFiles<'a> {
     pub backup: BackupReader<'a>,
-    pub entries: Vec<Entry>,
+    pub entries: EntryTable,
     /// The files that were last fetched from. Preparing all would double the memory for a million.
     prepared: Mutex<LruCache<u32, Arc<StoredFile>>>,
 }
@@ -30,8 +30,8 @@ impl<'a> BackupFiles<'a> {
         Ok(BackupFiles { backup, entries, prepared: prepared.into() })
     }
 
-    pub fn paths_and_sizes(&self) -> impl Iterator<Item = (&Path, u64)> {
-        self.entries.iter().map(|entry| (entry.path.as_path(), entry.size()))
+    pub fn paths_and_sizes(&self) -> impl Iterator<Item = (RawPath, u64)> {
+        self.entries.iter().map(|entry| (entry.size(), entry.path)).map(|(size, path)| (path, size))
     }
 
     pub fn source(&self, pool: &BufferPool) -> impl filler::Source {
@@ -46,7 +46,7 @@ struct Source<'f, 'a> {
 
 impl filler::Source for Source<'_, '_> {
     fn read(&mut self, number: u32, wanted: FileRange) -> Result<(FileRange, &[u8])> {
-        let prepare = || Arc::new(StoredFile::new(self.files.entries[number as usize].clone()));
+        let prepare = || Arc::new(StoredFile::new(self.files.entries.get(number as usize)));
         let mut prepared = self.files.prepared.lock().expect("poisoned mutex");
         let file = Arc::clone(prepared.get_or_insert(number, prepare));
         drop(prepared);

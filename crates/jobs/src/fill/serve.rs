@@ -37,6 +37,16 @@ pub fn serve(
 ) -> Result<()> {
     let Some(state) = &State::open(directory)? else { return Ok(()) };
     let (journal, id) = (lock_journal(context, state)?, state.description.backup);
+    let make_plain = || {
+        // A failure costs only speed, and the server may have been given another file meanwhile.
+        let _ = comment_out_sync_method(&state.data_directory);
+        state.remove()
+    };
+    // The lease is left alone, since the directory that was copied may still need it.
+    if state.has_nothing_to_fill() {
+        return make_plain();
+    }
+    state.keep_out_pg_rewind()?;
     repository.require_identity()?;
     let lease = repository.lease(&[id], &*context.observer);
     let record = repository.backup_list()?.choose(Some(id))?.record()?.clone();
@@ -64,9 +74,7 @@ pub fn serve(
             });
             let finish = || {
                 sync_until_finished(context, &mut reporter, &filled)?;
-                // A failure costs only speed, and the server may have been given another file meanwhile.
-                let _ = comment_out_sync_method(&state.data_directory);
-                state.remove()?;
+                make_plain()?;
                 drop(lease);
                 state.description.lease.into_iter().for_each(|it| drop(repository.end_lease(it)));
                 while !mounts.mounts.have_ended()

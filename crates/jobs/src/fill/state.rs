@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 use pgformat::control::XLOG_CONTROL_FILE;
 use quietio::{Error, Result};
 use repo::BackupId;
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-/// pg_basebackup, pg_rewind and `pgquiet backup` leave out whatever begins with `pgsql_tmp`.
+/// pg_basebackup and `pgquiet backup` leave out whatever begins with `pgsql_tmp`.
 pub(crate) const STATE_FOLDER: &str = "pgsql_tmp_pgquiet_fill";
 pub(super) const DESCRIPTION: &str = "fill.json";
 /// The filler's journal, which the running filler keeps locked.
@@ -23,6 +24,10 @@ pub(super) const PROGRESS: &str = "progress.json";
 pub(super) const LOG: &str = "log";
 /// The offset and the path of each page that WAL replay will read, in that order, as JSON.
 pub(super) const REPLAYED_PAGES: &str = "replayed_pages.json";
+
+/// A folder that nobody may list. It makes pg_rewind fail, with this name in its message, before it changes anything.
+/// pg_rewind would otherwise delete its target's state folder, or copy its source's.
+const REWIND_GUARD: &str = "wait until pgquiet fill has ended";
 
 /// A symbolic link that leads somewhere only while `base` is not mounted. PostgreSQL refuses to start if it finds
 /// a file of this name, before it changes anything.
@@ -99,6 +104,22 @@ impl State {
             .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
+    pub fn keep_out_pg_rewind(&self) -> Result<()> {
+        match rustix::fs::mkdirat(&self.folder, REWIND_GUARD, Mode::empty()) {
+            // A full disk must not keep the fill from being resumed, since only then can tables be dropped.
+            Ok(()) | Err(Errno::EXIST | Errno::NOSPC | Errno::DQUOT) => Ok(()),
+            Err(cause) => Err(Error::file("create", &self.path_of(REWIND_GUARD))(cause)),
+        }
+    }
+
+    /// Whether the files are all in place, as in a copy that was made through the mounts. The caller must hold the
+    /// journal's lock, since a running filler's mount hides the staging folder.
+    pub fn has_nothing_to_fill(&self) -> bool {
+        let staging = self.data_directory.join("base").join(filler::STAGING);
+        staging.symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+            && self.data_directory.join("base").exists()
+    }
+
     /// Lets the filling directories be deleted. No filler may be serving them.
     pub fn release_directories(&self) {
         for directory in &self.description.directories {
@@ -129,7 +150,8 @@ impl State {
                 fs::remove_file(guard)?;
                 quietio::sync_directory(&self.data_directory)?;
             }
-            rustix::fs::unlinkat(&self.folder, DESCRIPTION, rustix::fs::AtFlags::empty())?;
+            let _ = rustix::fs::unlinkat(&self.folder, REWIND_GUARD, AtFlags::REMOVEDIR);
+            rustix::fs::unlinkat(&self.folder, DESCRIPTION, AtFlags::empty())?;
             self.folder.sync_all()?;
             fs::remove_dir_all(self.data_directory.join(STATE_FOLDER))
         };

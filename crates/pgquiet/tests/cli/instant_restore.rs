@@ -186,13 +186,54 @@ fn a_filling_server_can_be_checked_and_backed_up() {
         directory
     });
     let second = Repo::new();
-    copy_with(&|server| {
-        second.backup(server).args(&["--source", "local"]).succeeds();
-        second.restored()
-    });
+    for source in ["local", "sql"] {
+        copy_with(&|server| {
+            second.backup(server).args(&["--full", "--source", source]).succeeds();
+            second.restored()
+        });
+    }
     let filling = repo.filling(&repo.unused_path(), &STANDSTILL);
     let checked = |server: &Cluster| check(server).json()["pages_checked"].as_u64().unwrap();
     assert!(checked(&filling.start()).abs_diff(checked(&source)) < 20);
+}
+
+#[test]
+#[ignore = "needs FUSE"]
+fn pg_rewind_waits_for_the_fill_and_a_copy_through_the_mount_is_a_plain_directory() {
+    let (repo, source) = (Repo::new(), start_with_marks(Cluster::builder()));
+    source.sql("ALTER SYSTEM SET wal_keep_size = '1GB'; SELECT pg_reload_conf()");
+    add_table(&source, "items", 1);
+    let backup = id_of(&repo.backup(&source).json());
+    let filling = repo.filling(&repo.unused_path(), &STANDSTILL);
+    let mut server = filling.start();
+    server.wait_for_promotion();
+    mark(&server, 1);
+    mark(&source, 2);
+    server.stop();
+    let rewind = || {
+        let mut rewind = source.tool("pg_rewind");
+        rewind.arg("-D").arg(&filling.directory).args(["--source-server", &source.conninfo()]);
+        rewind.try_run()
+    };
+    assert!(rewind().unwrap_err().contains("wait until pgquiet fill has ended"));
+
+    let copy = Filling::new(&repo, &repo.unused_path(), &[]);
+    let mut cp = testkit::command("cp");
+    let copied =
+        as_server_user(cp.arg("-a").arg(&filling.directory).arg(&copy.directory)).try_run();
+    assert!(copied.unwrap_err().contains("wait until pgquiet fill has ended"));
+    copy.fill().succeeds().assert_stdout_has(&["nothing left to fill"]);
+    let copy = copy.start();
+    assert_eq!(marks(&copy), "1");
+    assert_no_corruption(copy);
+    filling.kill_filler();
+    repo.backup(&source).succeeds();
+    repo.command("expire").option("--keep-last", "1").succeeds();
+    assert!(repo.backup_ids().contains(&backup));
+
+    filling.fill().succeeds();
+    filling.finish();
+    rewind().unwrap();
 }
 
 #[test]
