@@ -20,6 +20,8 @@ pub struct Options {
     pub keep_wal: Option<Duration>,
     /// Backups to delete even if a retention rule keeps them.
     pub remove: Vec<BackupId>,
+    /// Delete those even if an instant restore of them has not been finished, as long as no filler runs.
+    pub abandon_fills: bool,
     /// Skip this run, instead of failing, if another `pgquiet expire` is running.
     pub scheduled: bool,
     /// How many bytes of packs may be read in order to put them into parity groups. `None` means
@@ -43,7 +45,8 @@ pub fn run(
     repository: &Repository,
     options: Options,
 ) -> Result<Option<Measured<Report>>> {
-    let Options { rules, keep_wal, remove, scheduled, max_reread_bytes, dry_run } = options;
+    let Options { rules, keep_wal, remove, abandon_fills, scheduled, max_reread_bytes, dry_run } =
+        options;
     let max_reread_bytes = max_reread_bytes.unwrap_or(repo::reread::USUAL_MAX_BYTES);
     let has_no_rule = rules.is_empty() && remove.is_empty() && keep_wal.is_none();
     if has_no_rule {
@@ -52,6 +55,9 @@ pub fn run(
     let window_start =
         keep_wal.map(|window| Timestamp::now().checked_sub(window).unwrap_or(Timestamp::MIN));
     let expired = context.run_yielding(|| {
+        if abandon_fills && !dry_run {
+            repository.abandon_fills(&remove)?;
+        }
         let backup_list = repository.backup_list()?;
         let requirements =
             ClusterHistory::new(repository, &backup_list).required(window_start, &remove)?;

@@ -175,6 +175,9 @@ pub struct Expire {
     /// Remove this backup, and apply no --keep rule but those on the command line; may be repeated
     #[arg(long, value_name = "ID")]
     pub remove: Vec<BackupId>,
+    /// Remove those backups even if `restore --instant` has not finished filling a directory from them
+    #[arg(long, requires = "remove", conflicts_with = "dry_run")]
+    pub abandon_fills: bool,
     /// Whether --keep rules from the settings were dropped, because the settings name another repository.
     #[arg(skip)]
     pub has_rules_of_other_repo: bool,

@@ -23,6 +23,7 @@ pub fn run(args: &args::Expire, process: &Process) -> Result<Exit> {
         rules: Rules { last, daily, weekly, monthly, ..Rules::default() },
         keep_wal: args.keep_wal,
         remove: args.remove.clone(),
+        abandon_fills: args.abandon_fills,
         scheduled: args.scheduled,
         max_reread_bytes: args.max_reread,
         dry_run: args.dry_run,
@@ -50,7 +51,7 @@ pub fn run(args: &args::Expire, process: &Process) -> Result<Exit> {
         let (id, reasons) = (decision.id, reasons(decision));
         return Err(Error::refused(
             format!("cannot remove backup {id}, and this is why the backup stays: {reasons}"),
-            "to remove a pinned backup, unpin it; if the backup is in use, wait; if it is the last undamaged backup, take a new one first",
+            "to remove a pinned backup, unpin it; if the backup is in use, wait, or add --abandon-fills if an instant restore's directory is gone for good; if it is the last undamaged backup, take a new one first",
         ));
     }
     Ok(Exit::unless_damaged(!report.damage.is_empty()))
@@ -108,7 +109,7 @@ fn reasons(decision: &RetentionDecision) -> String {
         Reason::Monthly => "monthly",
         Reason::Wal => "replaying the retained WAL needs this backup",
         Reason::Pinned => "pinned",
-        Reason::InUse => "a running command or a recovery is using this backup",
+        Reason::InUse => "a running command, a recovery or an instant restore is using this backup",
         Reason::LastClean => "this is the last backup free of corrupt pages and known damage",
         Reason::LastWhole => "this is the last backup whose stored data has no known damage",
         Reason::NoneWhole => "every backup is DAMAGED",

@@ -199,7 +199,7 @@ fn a_filling_server_can_be_checked_and_backed_up() {
 
 #[test]
 #[ignore = "needs FUSE"]
-fn pg_rewind_waits_for_the_fill_and_a_copy_through_the_mount_is_a_plain_directory() {
+fn a_filling_directory_can_be_copied_or_abandoned_and_pg_rewind_waits_for_it() {
     let (repo, source) = (Repo::new(), start_with_marks(Cluster::builder()));
     source.sql("ALTER SYSTEM SET wal_keep_size = '1GB'; SELECT pg_reload_conf()");
     add_table(&source, "items", 1);
@@ -234,6 +234,15 @@ fn pg_rewind_waits_for_the_fill_and_a_copy_through_the_mount_is_a_plain_director
     filling.fill().succeeds();
     filling.finish();
     rewind().unwrap();
+
+    let newest = id_of(&repo.backup(&source).json());
+    let abandoned = repo.filling(&repo.unused_path(), &STANDSTILL);
+    repo.backup(&source).succeeds();
+    let remove = || repo.command("expire").option("--remove", &newest);
+    remove().arg("--abandon-fills").exits(1).assert_stderr_has(&["is using this backup"]);
+    drop(abandoned);
+    remove().exits(1).assert_stderr_has(&["--abandon-fills"]);
+    remove().arg("--abandon-fills").succeeds();
 }
 
 #[test]

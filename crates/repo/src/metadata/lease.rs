@@ -158,6 +158,7 @@ pub(crate) struct LeaseHolder {
     pub is_unreadable: bool,
     pub is_alive: bool,
     pub is_expiry: bool,
+    is_fill: bool,
     may_write: bool,
     records: Vec<String>,
 }
@@ -204,6 +205,23 @@ impl Repository {
         let (at, backups) = (Timestamp::now() + FILL_LIFETIME, [backup].into());
         let record = LeaseRecord { at, purpose: Purpose::Read, backups, wal: None, process: None };
         self.store.put_record(&record_name(id, number), &record).map(drop)
+    }
+
+    /// Ends the leases that [`Repository::extend_lease_for_fill`] has taken on any of `backups`, unless a running
+    /// command, which may be the filler, holds that backup too.
+    pub fn abandon_fills(&self, backups: &[BackupId]) -> Result<()> {
+        let (fills, others): (Vec<_>, Vec<_>) =
+            self.holders()?.into_iter().partition(|(_, holder)| holder.is_fill);
+        let is_in_use = |backup| {
+            others
+                .iter()
+                .any(|(_, it)| it.is_alive && it.wal.is_none() && it.backups.contains(backup))
+        };
+        (fills.iter())
+            .filter(|(_, fill)| {
+                fill.backups.iter().all(|it| backups.contains(it) && !is_in_use(it))
+            })
+            .try_for_each(|(id, _)| self.end_lease(*id))
     }
 
     /// Renews the lease that keeps `pgquiet expire` from deleting the backup or WAL that a restored server
@@ -258,6 +276,7 @@ impl Repository {
                 found.as_ref().map_or(true, |record| record.purpose == Purpose::Backup);
             match found {
                 Ok(LeaseRecord { at, purpose, backups, wal, process }) => {
+                    holder.is_fill = purpose == Purpose::Read && wal.is_none() && process.is_none();
                     holder.wal = holder.wal.or(wal);
                     holder.is_expiry |= purpose == Purpose::Expire;
                     holder.backups.extend(backups);
