@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::clocks::Clocks;
 use crate::deployment::{Deployment, Which};
 use crate::reports::{self, Alarm};
 use crate::{agreement, steps};
@@ -92,6 +93,8 @@ fn follow(it: &mut Deployment, which: Which, actions: &BTreeSet<Action>) -> Resu
 
 fn take(it: &mut Deployment, which: Which, action: &Action) -> Result<()> {
     match action {
+        // A backup that is dated in the future brings this advice even after the clocks have been corrected.
+        Action::CorrectClocks if *it.sandbox.clocks.borrow() == Clocks::default() => {}
         Action::CorrectClocks => steps::correct_clocks(it)?,
         Action::Adopt => {
             it.primary.pgquiet(&["adopt", "--repo", &it.first.path])?.expect(it.exit_codes())?;
@@ -109,7 +112,10 @@ fn take(it: &mut Deployment, which: Which, action: &Action) -> Result<()> {
             it.record_backup_of_primary();
         }
         Action::Remove(id) => {
-            let command = ["expire", "--repo", &it.repository(which).path, "--remove", id];
+            let mut command = vec!["expire", "--repo", &it.repository(which).path, "--remove", id];
+            // A server that was destroyed during its fill has left a lease behind.
+            command
+                .extend(it.sandbox.installation.can_restore_instantly.then_some("--abandon-fills"));
             it.sandbox.pgquiet(&it.primary.host, &command)?.expect(it.exit_codes())?;
         }
         Action::RemoveDamaged => {

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow};
 
 /// How many seconds each host's clock is ahead of the true time.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Clocks {
     everywhere: i64,
     /// What single hosts add to `everywhere`.

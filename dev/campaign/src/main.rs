@@ -10,6 +10,7 @@ mod checks;
 mod clocks;
 mod commit_history;
 mod deployment;
+mod filler;
 mod receiver;
 mod reports;
 mod repository;
@@ -99,8 +100,13 @@ fn main() -> Result<ExitCode> {
     fs::copy(&options.pgquiet, &pgquiet)
         .with_context(|| format!("cannot copy {}", options.pgquiet.display()))?;
     let help = testkit::command(&pgquiet).args(["restore", "--help"]).try_run();
+    let help = help.map_err(|report| anyhow!(report))?;
+    let has_fuse = testkit::as_server_user(&mut testkit::command("sh"))
+        .args(["-c", "command -v fusermount3 && test -w /dev/fuse"])
+        .try_run();
     let installation = Arc::new(Installation {
-        has_production_flag: help.map_err(|report| anyhow!(report))?.contains("--production"),
+        has_production_flag: help.contains("--production"),
+        can_restore_instantly: help.contains("--instant") && has_fuse.is_ok(),
         pgquiet,
         libfaketime: match options.without.iter().any(|step| step == "jump-clock") {
             true => String::new(),

@@ -30,6 +30,8 @@ pub struct Installation {
     pub templates: BTreeMap<u32, Template>,
     /// Whether the binary has `restore --production` and `adopt`.
     pub has_production_flag: bool,
+    /// Whether the binary has `restore --instant`, and the server's user may use FUSE.
+    pub can_restore_instantly: bool,
     /// How long a command, query or wait may take before the sequence fails.
     pub timeout: Duration,
 }

@@ -65,9 +65,12 @@ fn run_steps(
         let Some(step) = steps::pick(deployment, options, &mut rng) else { break };
         deployment.sandbox.note(&format!("=== step {number}: {}", step.name));
         begun.push(step.name);
-        ((step.run)(deployment, &mut rng).and_then(|()| checks::after_step(deployment)))
+        let finished = if step.can_run_during_fill() { Ok(()) } else { deployment.finish_fills() };
+        (finished.and_then(|()| (step.run)(deployment, &mut rng)))
+            .and_then(|()| checks::after_step(deployment))
             .with_context(|| format!("in step {number}, {}", step.name))?;
     }
     deployment.sandbox.note("=== final checks");
-    checks::after_sequence(deployment).context("in the final checks")
+    (deployment.finish_fills().and_then(|()| checks::after_sequence(deployment)))
+        .context("in the final checks")
 }

@@ -11,6 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::commit_history::Contents;
 use crate::deployment::PORTS;
+use crate::filler::Filler;
 use crate::sandbox::{Output, Sandbox};
 use crate::sql::Session;
 
@@ -24,12 +25,21 @@ pub struct Server {
     pub port: u16,
     postmaster: Option<Child>,
     session: Option<Session>,
+    pub filler: Option<Filler>,
 }
 
 impl Server {
     pub fn new(sandbox: &Rc<Sandbox>, name: String, port: u16) -> Self {
         let host = if PORTS.contains(&port) { format!("host{port}") } else { name.clone() };
-        Self { sandbox: Rc::clone(sandbox), name, host, port, postmaster: None, session: None }
+        Self {
+            sandbox: Rc::clone(sandbox),
+            name,
+            host,
+            port,
+            postmaster: None,
+            session: None,
+            filler: None,
+        }
     }
 
     pub fn data_dir(&self) -> String {
@@ -42,6 +52,11 @@ impl Server {
         let mut copy = self.sandbox.command(&self.host, "cp");
         copy.arg("-a").arg(template.data_dir()?).arg(self.data_dir());
         self.sandbox.run(&mut copy)?.expect(&[0]).map(drop)
+    }
+
+    /// Takes charge of the filler, if the restore that has just made the data directory was an instant one.
+    pub fn find_filler(&mut self) -> Result<()> {
+        Filler::find(&self.sandbox, &self.host, &self.data_dir()).map(|it| self.filler = it)
     }
 
     /// Runs pgquiet on this server's host, connected to this server.

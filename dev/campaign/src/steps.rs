@@ -37,6 +37,13 @@ impl Step {
     ) -> Self {
         Self { name, weight, is_possible, run }
     }
+
+    /// A filling server needs its repository and its key, and a tool that takes its files needs them all.
+    pub fn can_run_during_fill(&self) -> bool {
+        let modules = [work::STEPS, routine::STEPS, topology::STEPS, copies::STEPS];
+        modules.into_iter().flatten().any(|step| step.name == self.name)
+            && !["rewind", "upgrade", "rotate-keys"].contains(&self.name)
+    }
 }
 
 pub fn all() -> impl Iterator<Item = &'static Step> {

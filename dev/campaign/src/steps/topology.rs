@@ -8,6 +8,7 @@ use super::Step;
 use crate::checks;
 use crate::commit_history::CommitId;
 use crate::deployment::{Deployment, PORTS};
+use crate::filler::INSTANT;
 use crate::sandbox::freeze;
 use crate::server::Server;
 use crate::setup::RECEIVER_NAME;
@@ -30,15 +31,32 @@ pub const STEPS: &[Step] = &[
         "restore-standby",
         10,
         |it| can_rebuild(it) && it.standbys.len() < 2,
-        restore_standby,
+        |it, _| restore_standby(it, &[]),
+    ),
+    Step::new(
+        "restore-standby-instantly",
+        5,
+        |it| can_rebuild(it) && it.standbys.len() < 2 && can_fill(it),
+        |it, _| restore_standby(it, &INSTANT),
     ),
     Step::new(
         "restore-production",
         2,
         |it| it.can_commit() && it.can_restore(),
-        restore_production,
+        |it, rng| restore_production(it, rng, &[]),
+    ),
+    Step::new(
+        "restore-production-instantly",
+        2,
+        |it| it.can_commit() && it.can_restore() && can_fill(it),
+        |it, rng| restore_production(it, rng, &INSTANT),
     ),
 ];
+
+/// An instant restore cannot fall back on an older backup when it meets damage.
+fn can_fill(it: &Deployment) -> bool {
+    it.sandbox.installation.can_restore_instantly && it.first.damaged.is_empty()
+}
 
 fn has_standby(it: &Deployment) -> bool {
     it.can_commit() && !it.standbys.is_empty()
@@ -188,16 +206,17 @@ fn rewind(it: &mut Deployment, _: &mut Rng) -> Result<()> {
 
 fn rebuild(it: &mut Deployment, rng: &mut Rng) -> Result<()> {
     it.standbys.remove(rng.usize(..it.standbys.len()));
-    restore_standby(it, rng)
+    restore_standby(it, &[])
 }
 
-fn restore_standby(it: &mut Deployment, _: &mut Rng) -> Result<()> {
+fn restore_standby(it: &mut Deployment, flags: &[&str]) -> Result<()> {
     // Archive a segment first. If the repository lacked the last failover's timeline, the standby would
     // replay the old timeline past the fork.
     it.switch_wal()?;
     let port = it.free_port()?;
-    let server = it.new_server("server", port);
-    let output = checks::restore(it, &it.first, &server, &["--standby"])?;
+    let mut server = it.new_server("server", port);
+    let output = checks::restore(it, &it.first, &server, &[flags, &["--standby"]].concat())?;
+    server.find_filler()?;
     if checks::asks_for_branch(&it.first, &output) {
         it.events.push("restore asked which branch is production's");
         return it.add_standby_by_basebackup();
@@ -221,7 +240,7 @@ pub fn destroy_production(it: &mut Deployment) -> Result<()> {
     Ok(())
 }
 
-fn restore_production(it: &mut Deployment, rng: &mut Rng) -> Result<()> {
+fn restore_production(it: &mut Deployment, rng: &mut Rng, flags: &[&str]) -> Result<()> {
     destroy_production(it)?;
     it.copy = None;
     if rng.bool() {
@@ -230,7 +249,9 @@ fn restore_production(it: &mut Deployment, rng: &mut Rng) -> Result<()> {
     let has_production_flag = it.sandbox.installation.has_production_flag;
     let mut server = it.new_server("server", PORTS[rng.usize(..PORTS.len())]);
     let flag = if has_production_flag { "--production" } else { "--archive" };
-    let output = checks::restore_production_branch(it, &it.first, &server, &[flag])?;
+    let output =
+        checks::restore_production_branch(it, &it.first, &server, &[flags, &[flag]].concat())?;
+    server.find_filler()?;
     checks::ensure_restored(output, &it.first, &server)?;
     if !has_production_flag {
         reapply_production_settings(it, &mut server)?;
