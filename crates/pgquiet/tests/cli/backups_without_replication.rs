@@ -27,9 +27,9 @@ fn backup(repo: &Repo, server: &Cluster, source: &str) -> Invocation {
     repo.backup(server).args(&["-U", "copier", "--source", source])
 }
 
-/// Starts a throttled backup, and returns once it copies files.
+/// Starts a backup that takes a minute unless it is unthrottled, and returns once it copies files.
 fn slow(backup: Invocation) -> Running {
-    let mut running = backup.args(&["--max-rate", "1MB"]).spawn();
+    let mut running = backup.args(&["--max-rate", "64kB"]).spawn();
     running.wait_for_message("copying");
     running
 }
@@ -90,13 +90,13 @@ fn a_backup_under_load_restores_by_itself_with_only_the_host_key() {
         mark(&server, 0);
         flip_bit(&server.data_dir().join("pg_wal").join(archive_segment(&server)), 70);
     });
-    running.exits(3).assert_stderr_has(&["the server's WAL is damaged"]);
+    running.unthrottled().exits(3).assert_stderr_has(&["the server's WAL is damaged"]);
     switch_segment(&server);
 
     set_and_reload(&server, "wal_recycle", "off");
     let mut running = slow(backup(&repo, &server, "local"));
     running.while_paused(|| outrun_backup(&server, [3, 4]));
-    running.fails_with(&["no longer in pg_wal", "--identity", "wal_keep_size"]);
+    running.unthrottled().fails_with(&["no longer in pg_wal", "--identity", "wal_keep_size"]);
     assert_eq!(repo.backup_ids().len(), 3);
 }
 
@@ -132,7 +132,7 @@ fn removed_segments_come_from_the_archive_only_if_that_is_the_servers_own() {
             repo.wal("push").arg(clone.data_dir().join("pg_wal").join(name)).succeeds();
         }
     });
-    running.fails_with(&["no longer in pg_wal", "another server's"]);
+    running.unthrottled().fails_with(&["no longer in pg_wal", "another server's"]);
     assert_eq!(repo.backup_ids().len(), 2);
 }
 
@@ -203,7 +203,7 @@ fn a_standbys_backup_follows_a_failover_but_not_its_own_promotion() {
     successor.wait_for("SELECT count(*) = 2 FROM pg_stat_replication WHERE state = 'streaming'");
     let mut running = slow(backup(&repo, &standby, "local"));
     running.while_paused(|| standby.promote());
-    running.fails_with(&["was promoted"]);
+    running.unthrottled().fails_with(&["was promoted"]);
     assert_eq!(repo.backup_ids().len(), 2);
 }
 

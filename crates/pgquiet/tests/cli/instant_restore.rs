@@ -203,6 +203,7 @@ fn a_filling_directory_can_be_copied_or_abandoned_and_pg_rewind_waits_for_it() {
     let (repo, source) = (Repo::new(), start_with_marks(Cluster::builder()));
     source.sql("ALTER SYSTEM SET wal_keep_size = '1GB'; SELECT pg_reload_conf()");
     add_table(&source, "items", 1);
+    add_table(&source, "unread", 1);
     let backup = id_of(&repo.backup(&source).json());
     let filling = repo.filling(&repo.unused_path(), &STANDSTILL);
     let mut server = filling.start();
@@ -218,12 +219,22 @@ fn a_filling_directory_can_be_copied_or_abandoned_and_pg_rewind_waits_for_it() {
     assert!(rewind().unwrap_err().contains("wait until pgquiet fill has ended"));
 
     let copy = Filling::new(&repo, &repo.unused_path(), &[]);
-    let mut cp = testkit::command("cp");
-    let copied =
-        as_server_user(cp.arg("-a").arg(&filling.directory).arg(&copy.directory)).try_run();
-    assert!(copied.unwrap_err().contains("wait until pgquiet fill has ended"));
+    // One file is left out, since reading them all would complete the fill.
+    let unread = source.sql("SELECT '--exclude=./' || pg_relation_filepath('unread')");
+    let (archive, mut pack, mut unpack) =
+        (repo.unused_path(), testkit::command("tar"), testkit::command("tar"));
+    pack.arg("-C").arg(&filling.directory).arg("-cf").arg(&archive).args([&unread, "."]);
+    assert!(
+        as_server_user(&mut pack)
+            .try_run()
+            .unwrap_err()
+            .contains("wait until pgquiet fill has ended")
+    );
+    as_server_user(testkit::command("mkdir").arg(&copy.directory)).run();
+    as_server_user(unpack.arg("-C").arg(&copy.directory).arg("-xpf").arg(&archive)).run();
     copy.fill().succeeds().assert_stdout_has(&["nothing left to fill"]);
     let copy = copy.start();
+    copy.sql("DROP TABLE unread");
     assert_eq!(marks(&copy), "1");
     assert_no_corruption(copy);
     filling.kill_filler();
@@ -242,7 +253,10 @@ fn a_filling_directory_can_be_copied_or_abandoned_and_pg_rewind_waits_for_it() {
     remove().arg("--abandon-fills").exits(1).assert_stderr_has(&["is using this backup"]);
     drop(abandoned);
     remove().exits(1).assert_stderr_has(&["--abandon-fills"]);
-    remove().arg("--abandon-fills").succeeds();
+    // The killed filler's own lease counts until its process has been reaped.
+    wait_until("the backup is removed", || {
+        remove().arg("--abandon-fills").spawn().ends().0.success()
+    });
 }
 
 #[test]

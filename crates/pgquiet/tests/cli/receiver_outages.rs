@@ -97,6 +97,10 @@ fn the_receiver_stores_wal_again_after_a_failed_sync() {
         let receive = || {
             let mut receiver = command.spawn();
             commit(&primary, failing_sync);
+            // Earlier segments may get a note that they have no commit, and a failure to store that is harmless.
+            let earlier = switch_segment(&primary);
+            wait_until("the earlier segments are stored", || repo.archived(&earlier).exists());
+            primary.sql("SELECT pg_current_xact_id()");
             is_streaming.store(true, Ordering::SeqCst);
             let name = switch_segment(&primary);
             receiver.wait_for_message("cannot store WAL in the repository");
