@@ -24,6 +24,7 @@ const PLAIN: &str = "pgquiet";
 const INSTANT: &str = "pgquiet `--instant`";
 const SMALL: &str = "pgquiet `--instant`, the copies' large tables emptied";
 const REMOTE: &str = "pgquiet `--instant`, from MinIO with 30 ms added (emulated)";
+const REPLAY: &str = "pgquiet `--instant`, until 1 GiB of WAL is replayed";
 const FIRST_QUERY: &str = "SELECT abalance FROM pgbench_accounts WHERE aid = 4711";
 const CHART_COLOUR: RGBColor = RGBColor(0x75, 0x7f, 0x8b);
 
@@ -37,10 +38,11 @@ impl Repositories<'_> {
     fn command(&self, row: &str, action: &str) -> Command {
         let (harness, url) = (self.harness, self.minio.url("bench", self.proxy.port()));
         let mut command = harness.command(harness.program("pgquiet"));
-        command.args([action, "--repo"]).envs(self.minio.credentials());
+        command.args(action.split(' ')).arg("--repo").envs(self.minio.credentials());
         command.arg(match row {
             REMOTE => url.into(),
             SMALL => harness.output("small"),
+            REPLAY => harness.output("replay"),
             _ => harness.output("large"),
         });
         command
@@ -54,8 +56,34 @@ impl Repositories<'_> {
             / 2f64.powi(30))
     }
 
-    /// Restores from a cold cache, and returns the server once it has answered a query.
-    fn restore(&self, row: &str) -> Result<(Instant, Cluster)> {
+    /// Makes a repository with the large backup, and with 1 GiB of pgbench's WAL after it. The server must have kept
+    /// its WAL since that backup.
+    fn archive_load(&self, first_segment: &str) -> Result<()> {
+        let Harness { server, .. } = self.harness;
+        let [large, replay] = ["large", "replay"].map(|name| self.harness.output(name));
+        self.harness.command("cp").arg("-al").args([large, replay]).run();
+        let has_enough = format!(
+            "SELECT pg_current_wal_lsn() - '{}' >= 2 ^ 30",
+            server.sql("SELECT pg_current_wal_lsn()")
+        );
+        while server.sql(&has_enough) == "f" {
+            let mut pgbench = server.tool("pgbench");
+            pgbench.args(["-n", "-N", "--protocol=prepared", "--client=4", "--time=1", "copy_1"]);
+            pgbench.env("PGOPTIONS", "-c synchronous_commit=off").run();
+        }
+        let last = server.sql("SELECT pg_walfile_name(pg_switch_wal())");
+        let list = format!(
+            "SELECT name FROM pg_ls_waldir() WHERE name ~ '^.{{24}}$' AND name BETWEEN '{first_segment}' AND '{last}' ORDER BY 1"
+        );
+        for name in server.sql(&list).lines() {
+            self.command(REPLAY, "wal push").arg(server.data_dir().join("pg_wal").join(name)).run();
+        }
+        Ok(())
+    }
+
+    /// Restores from a cold cache, and returns when that began, how long the command took, and the server once it has
+    /// answered a query.
+    fn restore(&self, row: &str) -> Result<(Instant, Duration, Cluster)> {
         let harness = self.harness;
         remove_tree(&harness.restored())?;
         harness.settle()?;
@@ -74,10 +102,13 @@ impl Repositories<'_> {
         if row == PEER {
             copy_wal(harness)?;
         }
-        let mut server = Cluster::adopt(harness.restored());
+        let (restored, mut server) = (began.elapsed(), Cluster::adopt(harness.restored()));
         server.start();
+        if row == REPLAY {
+            server.wait_for_promotion();
+        }
         server.sql(FIRST_QUERY);
-        Ok((began, server))
+        Ok((began, restored, server))
     }
 
     /// Waits until the directory is filled, and returns the filler's peak memory in MiB.
@@ -129,9 +160,13 @@ pub fn run(harness: &Harness) -> Result<()> {
     let has_peer = harness.rows.contains(&Row::PgbackrestZstd);
     harness.invalidate_dataset()?;
     copy_database(&harness.server, 1..10);
+    harness.server.sql("SELECT pg_create_physical_replication_slot('bench', true)");
+    let first_segment = harness.server.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
     let large = repositories.back_up(PLAIN)?;
     repositories.back_up(REMOTE)?;
     has_peer.then(|| back_up_with_pgbackrest(harness)).transpose()?;
+    repositories.archive_load(&first_segment)?;
+    harness.server.sql("SELECT pg_drop_replication_slot('bench')");
     let copies = (1..10).map(|number| format!("copy_{number}"));
     copies
         .clone()
@@ -141,16 +176,19 @@ pub fn run(harness: &Harness) -> Result<()> {
     harness.revalidate_dataset()?;
     repositories.proxy.decide(|_, _| ProxyAction::Delayed(DELAY));
 
-    let rows =
-        Vec::from_iter([INSTANT, SMALL, REMOTE, PLAIN].into_iter().chain(has_peer.then_some(PEER)));
+    let rows = Vec::from_iter(
+        [INSTANT, SMALL, REMOTE, REPLAY, PLAIN].into_iter().chain(has_peer.then_some(PEER)),
+    );
     let mut samples = Samples::new(harness, "instant");
     for run in harness.runs(RUNS) {
         for &row in &rows {
-            let (began, mut server) = repositories.restore(row)?;
+            let (began, restored, mut server) = repositories.restore(row)?;
             let mut figures = vec![("first_query", began.elapsed().as_secs_f64())];
             if ![PLAIN, PEER].contains(&row) {
                 figures.push(("peak_rss_mib", repositories.await_fill()));
                 figures.push(("filled", began.elapsed().as_secs_f64()));
+            } else {
+                figures.push(("filled", restored.as_secs_f64()));
             }
             if [INSTANT, PLAIN].contains(&row) {
                 server.wait_for_promotion();
@@ -174,7 +212,7 @@ pub fn run(harness: &Harness) -> Result<()> {
             "Restore",
             "First query, seconds",
             "Sooner than pgBackRest",
-            "Filled, seconds",
+            "All files written, seconds",
             "Filler's peak memory, MiB",
             "Transactions a second",
         ],
@@ -194,7 +232,7 @@ pub fn run(harness: &Harness) -> Result<()> {
 
 /// Plots pgbench's rate from the command until a little after the fill has ended.
 fn chart_load_during_fill(repositories: &Repositories<'_>, path: &Path) -> Result<()> {
-    let (began, mut server) = repositories.restore(INSTANT)?;
+    let (began, _, mut server) = repositories.restore(INSTANT)?;
     server.wait_for_promotion();
     let (mut points, mut filled_at) =
         (vec![(0.0, 0.0), (began.elapsed().as_secs_f64(), 0.0)], None);
