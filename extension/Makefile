@@ -11,6 +11,7 @@ OBJS = \
 	quiet_read.o \
 	read_range.o \
 	relation_file.o \
+	repair.o \
 	residency.o \
 	results.o \
 	scrub_files.o \
@@ -21,7 +22,7 @@ OBJS = \
 	throttle.o
 
 EXTENSION = pgquiet
-DATA = pgquiet--1.0.sql
+DATA = pgquiet--1.0.sql pgquiet--1.0--1.1.sql
 REGRESS = arguments relations privileges
 REGRESS_OPTS = --inputdir=$(srcdir)/test --load-extension=pgquiet
 

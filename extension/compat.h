@@ -4,6 +4,10 @@
  */
 #pragma once
 
+#include "access/xlog.h"
+#if PG_VERSION_NUM >= 150000
+#include "access/xlogrecovery.h"
+#endif
 #include "storage/buf_internals.h"
 #include "utils/guc.h"
 #include "utils/rel.h"
@@ -17,6 +21,7 @@
 
 #if PG_VERSION_NUM < 150000
 #define MarkGUCPrefixReserved EmitWarningsOnPlaceholders
+#define GetFlushRecPtr(timeline) (*(timeline) = ThisTimeLineID, GetFlushRecPtr())
 #endif
 
 #if PG_VERSION_NUM < 160000
@@ -29,6 +34,10 @@ typedef RelFileNode RelFileLocator;
 #define RELATION_TABLESPACE(relation) ((relation)->rd_locator.spcOid)
 #define RELATION_DATABASE(relation) ((relation)->rd_locator.dbOid)
 #define RELATION_FILE_NUMBER(relation) ((relation)->rd_locator.relNumber)
+#endif
+
+#if PG_VERSION_NUM < 170000
+#define INVALID_PROC_NUMBER InvalidBackendId
 #endif
 
 /* The flags of a shared buffer, which share a word with its reference count. */

@@ -66,12 +66,7 @@ read_pages(Batch *batch, char *bytes, uint32 first, int count)
 	return length < 0 ? -1 : (int) (length / BLCKSZ);
 }
 
-/*
- * Pins and returns the shared buffer that holds a page, without reading the page from disk. Returns
- * InvalidBuffer if the page had no valid buffer at some instant during the call, which proves that
- * no buffer write of the page was in progress at that instant.
- */
-static Buffer
+Buffer
 pin_if_resident(const RelationFile *file, BlockNumber block)
 {
 	RelFileLocator locator = {file->tablespace, file->database, file->number};

@@ -3,6 +3,8 @@
  */
 #pragma once
 
+#include "storage/buf.h"
+
 #include "page.h"
 #include "relation_file.h"
 #include "results.h"
@@ -28,6 +30,13 @@ typedef struct PageCheckResult
  * Returns how many of those pages exist, or -1 with errno set if the file cannot be opened.
  */
 extern int check_pages(const RelationFile *file, uint32 first, int count, PageCheckResult *results);
+
+/*
+ * Pins and returns the shared buffer that holds a page, without reading the page from disk. Returns
+ * InvalidBuffer if the page had no valid buffer at some instant during the call, which proves that
+ * no buffer write of the page was in progress at that instant.
+ */
+extern Buffer pin_if_resident(const RelationFile *file, BlockNumber block);
 
 /*
  * Appends the columns that describe a bad page: file, fork_name, block, problem, expected_checksum,

@@ -103,11 +103,9 @@ scrub_state_save(void)
 {
 	static SavedState saved = {.format = SAVED_FORMAT};
 
-	/*
-	 * Only the page scrubber process changes its state in shared memory, so that process can read
-	 * the state without the lock.
-	 */
+	LWLockAcquire(lock, LW_SHARED);
 	saved.state = *shared;
+	LWLockRelease(lock);
 	saved.crc = crc_of(&saved.state);
 	if (!write_file(TEMP_PATH, &saved) || rename(TEMP_PATH, SAVED_PATH) != 0)
 		ereport(LOG, errcode_for_file_access(),
@@ -171,6 +169,22 @@ forget_earlier_findings(void)
 		if (!is_from_earlier_scrub(&shared->findings[i]))
 			shared->findings[kept++] = shared->findings[i];
 	shared->finding_count = kept;
+}
+
+void
+scrub_state_forget(const RelationFile *file, uint32 page)
+{
+	int kept = 0;
+
+	if (shared == NULL)
+		return;
+	LWLockAcquire(lock, LW_EXCLUSIVE);
+	for (int i = 0; i < shared->finding_count; i++)
+		if (shared->findings[i].page != page ||
+			relation_file_compare(&shared->findings[i].file, file) != 0)
+			shared->findings[kept++] = shared->findings[i];
+	shared->finding_count = kept;
+	LWLockRelease(lock);
 }
 
 void

@@ -60,6 +60,9 @@ extern ScrubState *scrub_state_copy(void);
  */
 extern TimestampTz scrub_next_start(const ScrubProgress *progress);
 
+/* Removes a repaired page from the scrubber's findings. Does nothing without the scrubber. */
+extern void scrub_state_forget(const RelationFile *file, uint32 page);
+
 /* Only the page scrubber's background worker may call the functions below. */
 
 /*

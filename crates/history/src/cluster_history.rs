@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 use pgformat::Lsn;
-use pgformat::wal::{Record, TimelineHistory};
+use pgformat::wal::{Record, Segment, TimelineHistory};
 use quietio::{Digest, Error, NoObserver, Result, WorkerPool};
 use repo::{BackupList, BackupRecord, ClusterIdentity, Repository, SourceInfo};
 
@@ -90,17 +90,36 @@ impl<'a> ClusterHistory<'a> {
         mut visit: impl FnMut(&Record<'_>) -> ControlFlow<()>,
     ) -> Result<()> {
         let generation = self.generation(backup.generation, &backup.cluster)?;
-        let continues_backup = |branch: &&Branch<'_>| {
-            let is_same = |own: TimelineHistory| branch.ancestry().is_none_or(|known| known == own);
-            history.up_to(branch.timeline()).is_some_and(is_same) && branch.has_backup(backup)
-        };
-        let Some(branch) = generation.branches.iter().find(continues_backup) else { return Ok(()) };
+        let Some(branch) = branch_from(backup, history, &generation) else { return Ok(()) };
         let scan = WalScan { workers, observer: &NoObserver, with_payloads: false };
         let visit = |record: &Record<'_>, timeline| match history.includes(timeline, record.end) {
             true => visit(record),
             false => ControlFlow::Break(()),
         };
         scan.run(branch, backup, visit).map(drop)
+    }
+
+    /// Passes the archived WAL that follows a backup to `consume`, in parts with their LSNs. It begins with the
+    /// segment that has `start`, and goes on for as long as the repository has WAL that belongs to `history`.
+    pub fn read_archived_wal(
+        &self,
+        (backup, history): (&BackupRecord, &TimelineHistory),
+        start: Lsn,
+        workers: &WorkerPool,
+        mut consume: impl FnMut(Lsn, &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let generation = self.generation(backup.generation, &backup.cluster)?;
+        let branch = branch_from(backup, history, &generation).filter(|it| it.is_archived);
+        let Some(branch) = branch else { return Ok(()) };
+        let scan = WalScan { workers, observer: &NoObserver, with_payloads: false };
+        let consume = |segment: Segment, offset: usize, bytes: &[u8]| {
+            let lsn = Lsn(segment.start.0 + offset as u64);
+            match history.includes(segment.timeline, Lsn(lsn.0 + bytes.len() as u64)) {
+                true => consume(lsn, bytes),
+                false => Ok(ControlFlow::Break(())),
+            }
+        };
+        scan.read_archive(branch, start, consume).map(drop)
     }
 
     /// All cluster generations (each pg_upgrade begins one), oldest first. If the WAL segment size changed
@@ -228,4 +247,16 @@ impl<'a> ClusterHistory<'a> {
         }
         Ok(true)
     }
+}
+
+/// The branch that leads from `backup` along a server's `history`.
+fn branch_from<'g, 'a>(
+    backup: &BackupRecord,
+    history: &TimelineHistory,
+    generation: &'g Generation<'a>,
+) -> Option<&'g Branch<'a>> {
+    generation.branches.iter().find(|branch| {
+        let is_same = |own: TimelineHistory| branch.ancestry().is_none_or(|known| known == own);
+        history.up_to(branch.timeline()).is_some_and(is_same) && branch.has_backup(backup)
+    })
 }

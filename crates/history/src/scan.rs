@@ -99,10 +99,39 @@ impl WalScan<'_> {
         }
         let backup_end = record.wal_ends().1.end;
         let first = wal_archive.segment_at(&branch.history, backup_end);
-        let mut next = Some(first);
+        self.read_archive(branch, backup_end, |segment, offset, bytes| {
+            let own = backup_tail.get(offset..).filter(|_| segment.start == first.start);
+            let own = own.unwrap_or_default();
+            let (known, new) = bytes.split_at(own.len().min(bytes.len()));
+            if !own.starts_with(known) {
+                let object = wal_archive.archive.object_of(&segment.to_string());
+                let problem = format!(
+                    "differs from the WAL in backup {}, so two servers have written this timeline under the same number",
+                    record.id
+                );
+                return Err(wal_archive.damaged(segment, problem).caused_by(ConflictingWal { object }));
+            }
+            feeder.feed(new, segment.timeline).map_err(|error| {
+                wal_archive.damaged(segment, format!("has WAL that cannot be replayed: {error}"))
+            })?;
+            self.observer.advance(bytes.len() as u64);
+            Ok(if feeder.has_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })
+    }
+
+    /// Reads the archived WAL of `branch` from the start of the segment that has `start`. `consume` gets the
+    /// bytes in order, each part with its segment and its offset there.
+    pub(crate) fn read_archive(
+        &self,
+        branch: &Branch<'_>,
+        start: Lsn,
+        mut consume: impl FnMut(Segment, usize, &[u8]) -> Result<ControlFlow<()>>,
+    ) -> Result<ScanEnd> {
+        let wal_archive = &*branch.wal_archive;
+        let mut next = Some(wal_archive.segment_at(&branch.history, start));
         let steps = std::iter::from_fn(|| {
             let segment = next.take()?;
-            let steps = steps_for_segment(branch, segment, backup_end);
+            let steps = steps_for_segment(branch, segment, start);
             let is_last = |step: &Step| matches!(step, Step::End(_));
             if steps.as_ref().is_ok_and(|steps| !steps.iter().any(is_last)) {
                 next = Some(wal_archive.segment_at(&branch.history, segment.end()));
@@ -123,22 +152,15 @@ impl WalScan<'_> {
                     Ok((buffer, segment, offset, length))
                 }
             },
-            |(buffer, segment, offset, length): (Buffer, Segment, usize, usize)| {
-                let damaged = |problem| Exit::Failed(wal_archive.damaged(segment, problem));
-                let own = backup_tail.get(offset..).filter(|_| segment.start == first.start);
-                let own = own.unwrap_or_default();
-                let (known, new) = buffer[..length].split_at(own.len().min(length));
-                if !own.starts_with(known) {
-                    let object = wal_archive.archive.object_of(&segment.to_string());
-                    let error = wal_archive.damaged(segment, format!("differs from the WAL in backup {}, so two servers have written this timeline under the same number",
-                        record.id
-                    ));
-                    return Err(Exit::Failed(error.caused_by(ConflictingWal { object })));
-                }
-                (feeder.feed(new, segment.timeline))
-                    .map_err(|error| damaged(format!("has WAL that cannot be replayed: {error}")))?;
-                self.observer.advance(length as u64);
-                if feeder.has_stopped { Err(Exit::End(ScanEnd::Stopped)) } else { Ok(()) }
+            |(buffer, segment, offset, length): (Buffer, Segment, usize, usize)| match consume(
+                segment,
+                offset,
+                &buffer[..length],
+            )
+            .map_err(Exit::Failed)?
+            {
+                ControlFlow::Break(()) => Err(Exit::End(ScanEnd::Stopped)),
+                ControlFlow::Continue(()) => Ok(()),
             },
         );
         match exit.expect_err("reading the WAL ended without a reason being recorded") {

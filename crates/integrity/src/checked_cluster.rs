@@ -11,10 +11,12 @@ use cluster::{
 use pgformat::control::{self, ControlFile};
 use pgformat::relation::{self, RelationFile};
 use pgformat::stray::stray_segments;
+use pgformat::wal::history_file_name;
 use pgformat::{Lsn, Major, RawPath, Timeline, page};
 use quietio::{Error, Interrupt, Observer, Result};
+use repo::{ClusterIdentity, Repository};
 
-use crate::compare::ObservedFiles;
+use crate::compare::{AncestorBackups, ObservedFiles};
 
 const NEVER_STREAMED: &str = "`pgquiet check` should never read files through BASE_BACKUP";
 
@@ -30,12 +32,12 @@ pub enum ClusterState {
     Crashed,
 }
 
-pub(crate) struct CheckedCluster {
+pub struct CheckedCluster {
     pub files: Files,
     pub major: Major,
     /// The control file as it was before any page was read.
     pub control: ControlFile,
-    control_bytes: Vec<u8>,
+    pub control_bytes: Vec<u8>,
     pub state: ClusterState,
     /// The checked cluster's path or network address. Its standbys and other clones have the same system
     /// identifier, so only this address tells them apart.
@@ -44,7 +46,7 @@ pub(crate) struct CheckedCluster {
     data_directory: Option<PathBuf>,
 }
 
-pub(crate) struct ServerConnection {
+pub struct ServerConnection {
     pub server: Server,
     pub extension: Option<Extension>,
 }
@@ -183,6 +185,24 @@ impl CheckedCluster {
 
     pub fn directory(&self) -> &dyn Directory {
         self.files.directory().expect(NEVER_STREAMED)
+    }
+
+    /// The data directory's path, if the files are read on this host.
+    pub fn local_directory(&self) -> Option<&Path> {
+        let Files::Local(directory, _) = &self.files else { return None };
+        Some(&directory.path)
+    }
+
+    /// The repository's backups, as seen from this cluster on `timeline`.
+    pub fn ancestor_backups<'a>(
+        &self,
+        repository: &'a Repository,
+        timeline: Timeline,
+    ) -> Result<AncestorBackups<'a>> {
+        let history =
+            self.directory().read(&Path::new("pg_wal").join(history_file_name(timeline))).ok();
+        let identity = ClusterIdentity::new(self.major, &self.control);
+        AncestorBackups::of(repository, &identity, timeline, history.as_deref())
     }
 
     pub fn kind(&self) -> Kind {

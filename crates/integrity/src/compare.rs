@@ -14,6 +14,7 @@ mod observed_files;
 mod without_wal;
 
 pub use ancestors::AncestorBackups;
+pub use backup_pages::BackupPages;
 use cluster::backup::Files;
 pub use observed_files::ObservedFiles;
 use pgformat::Lsn;

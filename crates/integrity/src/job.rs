@@ -2,7 +2,6 @@
 //! and describe the findings.
 
 use std::collections::HashSet;
-use std::path::Path;
 use std::sync::atomic::AtomicU64;
 
 use cluster::Item;
@@ -10,13 +9,12 @@ use cluster::backup::PageChecker;
 use pacing::{Governor, LocalServerSensor};
 use pgformat::control::ControlFile;
 use pgformat::relation::RelationFile;
-use pgformat::wal::history_file_name;
 use pgformat::{Lsn, RawPath, Timeline};
 use quietio::{Observer, Result, WorkerPool};
-use repo::{ClusterIdentity, Repository};
+use repo::Repository;
 
 use crate::checked_cluster::{CheckedCluster, ServerConnection};
-use crate::compare::{AncestorBackups, Comparer, Comparison, Losses};
+use crate::compare::{AncestorBackups, Comparer, Comparison, Losses, ObservedFiles};
 use crate::progress::{Progress, StateFile};
 use crate::recheck::Rechecker;
 use crate::scan::{ScannedRange, Scanner, relation_of};
@@ -34,6 +32,17 @@ struct Job<'a> {
     observer: &'a dyn Observer,
 }
 
+/// A cluster that has been checked, with what a repair needs to go on from there.
+pub struct Checked {
+    pub report: Report,
+    pub cluster: CheckedCluster,
+    pub connection: Option<ServerConnection>,
+    pub selected: SelectedFiles,
+    pub observed_files: ObservedFiles,
+    /// An LSN such that all earlier changes were in the data files when the check began.
+    pub flushed_lsn: Lsn,
+}
+
 /// Checks the selected files of a cluster for corruption. With a repository, also compares the cluster with
 /// its newest backup, and looks for backups that have the bad pages intact. The cluster's corrupt pages are
 /// returned in the report, never as an error, so an error of the kind `Damaged` means that the repository is
@@ -44,7 +53,7 @@ pub fn run(
     workers: &WorkerPool,
     governor: &Governor,
     observer: &dyn Observer,
-) -> Result<Report> {
+) -> Result<Checked> {
     let (cluster, mut connection) =
         CheckedCluster::open(&options.source, workers.pacer.interrupt(), observer)?;
     let (timeline, wal_end) =
@@ -53,9 +62,8 @@ pub fn run(
     if selected.storage.is_some() && connection.is_none() && !cluster.has_current_catalogs() {
         observer.warn("relation names are looked up as of the last checkpoint, so the new file of a relation that was rewritten since then is not checked");
     }
-    let ancestors = repository
-        .map(|repository| ancestor_backups(&cluster, repository, timeline))
-        .transpose()?;
+    let ancestors =
+        repository.map(|repository| cluster.ancestor_backups(repository, timeline)).transpose()?;
     match &mut connection {
         Some(connection) => connection.server.attach_sensor(governor, observer)?,
         None if governor.is_automatic() => governor.watch(LocalServerSensor::default()),
@@ -91,29 +99,22 @@ pub fn run(
     let finished = job.scan(wal_end, &mut state).and_then(|()| job.conclude(ancestors.as_ref()));
     let (losses, findings) = finished.inspect_err(|_| state.save(&job.progress))?;
     state.remove();
-    Ok(Report {
+    let Job { connection, selected, progress, .. } = job;
+    let report = Report {
+        data_directory: cluster.local_directory().map(Into::into),
         state: cluster.state,
-        standby_address: job.connection.as_ref().and_then(|it| it.server.standby_address()),
+        standby_address: connection.as_ref().and_then(|it| it.server.standby_address()),
         source: cluster.kind(),
         data_checksums: control.data_checksums,
-        used_extension: job.connection.is_some_and(|connection| connection.extension.is_some()),
+        used_extension: connection.as_ref().is_some_and(|it| it.extension.is_some()),
         resumed_from,
-        counts: job.progress.counts,
+        counts: progress.counts,
         unreadable_backup: losses.as_ref().and_then(|losses| losses.unreadable_backup),
         comparison: losses.map(|losses| losses.comparison),
         findings,
-    })
-}
-
-fn ancestor_backups<'a>(
-    cluster: &CheckedCluster,
-    repository: &'a Repository,
-    timeline: Timeline,
-) -> Result<AncestorBackups<'a>> {
-    let history =
-        cluster.directory().read(&Path::new("pg_wal").join(history_file_name(timeline))).ok();
-    let identity = ClusterIdentity::new(cluster.major, &cluster.control);
-    AncestorBackups::of(repository, &identity, timeline, history.as_deref())
+    };
+    let Progress { observed_files, flushed_lsn, .. } = progress;
+    Ok(Checked { report, cluster, connection, selected, observed_files, flushed_lsn })
 }
 
 impl Job<'_> {

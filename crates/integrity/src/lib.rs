@@ -19,12 +19,12 @@ mod selection;
 
 pub use advice::Advice;
 pub use bad_range::{BadRange, Checksums, InconclusiveReason, Problem};
-pub use checked_cluster::ClusterState;
+pub use checked_cluster::{CheckedCluster, ClusterState, ServerConnection};
 pub use compare::Comparison;
-pub use job::run;
+pub use job::{Checked, run};
 pub use progress::{PageCounts, StateLocation};
 pub use report::{Finding, Report};
-pub use selection::Selection;
+pub use selection::{SelectedFiles, Selection};
 
 pub struct Options {
     pub source: cluster::backup::SourceOptions,

@@ -10,6 +10,8 @@ use crate::{BadRange, ClusterState, Comparison, PageCounts};
 
 pub struct Report {
     pub state: ClusterState,
+    /// The data directory, if its files were read on this host.
+    pub data_directory: Option<PathBuf>,
     /// The host and port of the checked server, if it is a standby.
     pub standby_address: Option<[String; 2]>,
     /// Whether the files were read from the local filesystem or through SQL.

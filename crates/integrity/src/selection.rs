@@ -15,7 +15,7 @@ pub struct Selection {
 }
 
 /// The databases, relations and forks that the user chose to check, resolved to OIDs and relfilenodes.
-pub(crate) struct SelectedFiles {
+pub struct SelectedFiles {
     databases: HashSet<u32>,
     /// The RelFileLocators of the relations to check. `None` if the user named no relation.
     pub storage: Option<HashSet<RelFileLocator>>,
@@ -37,6 +37,10 @@ impl SelectedFiles {
 }
 
 impl Selection {
+    pub fn is_everything(&self) -> bool {
+        self.databases.is_empty() && self.relations.is_empty() && self.forks.is_empty()
+    }
+
     /// Looks up the names of the databases and relations to check. If no database is named, relations are
     /// looked up in the connection's database, or in every database if there is no connection.
     pub(crate) fn resolve(&self, catalog: &mut Catalog<'_>) -> Result<SelectedFiles> {

@@ -1,11 +1,16 @@
 //! `check`: finds corrupt pages in a running or stopped cluster.
 
-use integrity::{ClusterState, Options, Report, Selection};
+use integrity::{Checked, ClusterState, Options, Report};
 use quietio::{Error, Result};
 use repo::{Repository, RunKind, RunRecord};
 
+use crate::repair::reindex::warn_of_pending;
 use crate::text::count;
 use crate::{JobContext, Measured};
+
+pub(crate) const STOPPED_CLUSTER: &str = "stopped-cluster";
+/// The most damaged files that a check's record lists. A repair of those files then clears the record.
+const MAX_RECORDED_FILES: usize = 1000;
 
 /// Checks the cluster. With a repository, also compares the cluster with its last backup, and records the result.
 pub fn run(
@@ -14,26 +19,38 @@ pub fn run(
     options: &Options,
 ) -> Result<Measured<Report>> {
     let checked = context.run_paced(|governor| {
-        integrity::run(options, repository, &context.workers, governor, &*context.observer)
-            .map_err(explain)
+        let Checked { report, cluster, mut connection, .. } =
+            integrity::run(options, repository, &context.workers, governor, &*context.observer)
+                .map_err(explain)?;
+        warn_of_pending(&cluster, &mut connection, &*context.observer);
+        Ok(report)
     })?;
-    let (report, Selection { databases, relations, forks }) = (&checked.report, &options.selection);
+    let report = &checked.report;
     let problem = (!report.has_passed()).then(|| verdict(report));
     // A check that found no corruption is recorded in the repository only if it read the whole cluster in one
     // run, without being resumed.
-    let is_whole = databases.is_empty()
-        && relations.is_empty()
-        && forks.is_empty()
-        && report.resumed_from.is_none();
+    let is_whole = options.selection.is_everything() && report.resumed_from.is_none();
     if let Some(repository) = repository.filter(|_| problem.is_some() || is_whole) {
-        let subject = match report.state {
-            ClusterState::Stopped | ClusterState::Crashed => "stopped-cluster".into(),
-            _ => repo::check_subject(report.standby_address.as_ref()),
+        let mut paths =
+            Vec::from_iter(report.findings.iter().map(|it| it.bad_range.path.as_path()));
+        paths.dedup();
+        let listed = paths.iter().filter(|_| paths.len() <= MAX_RECORDED_FILES);
+        let run = RunRecord {
+            corrupt_pages: report.corrupt_pages(),
+            damaged_files: listed.map(|path| path.to_string_lossy().into()).collect(),
+            ..RunRecord::new(RunKind::Check, &subject(report), checked.seconds, problem)
         };
-        let run = RunRecord::new(RunKind::Check, &subject, checked.seconds, problem);
-        context.record_run(repository, &RunRecord { corrupt_pages: report.corrupt_pages(), ..run });
+        context.record_run(repository, &run);
     }
     Ok(checked)
+}
+
+/// The name under which the check of this server is recorded.
+pub(crate) fn subject(report: &Report) -> String {
+    match report.state {
+        ClusterState::Stopped | ClusterState::Crashed => STOPPED_CLUSTER.into(),
+        _ => repo::check_subject(report.standby_address.as_ref()),
+    }
 }
 
 /// Adapts the error of a corruption check that could not finish. Callers take `ErrorKind::Damaged` to mean

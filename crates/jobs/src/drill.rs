@@ -11,10 +11,10 @@ mod error;
 pub mod extract;
 mod job;
 pub mod open;
-mod process;
+pub(crate) mod process;
 mod restored;
 mod run;
-mod scratch;
+pub(crate) mod scratch;
 mod server;
 mod settings;
 

@@ -20,6 +20,7 @@ pub mod nvwal;
 mod open;
 pub mod pin;
 mod programs;
+pub mod repair;
 pub mod restore;
 pub mod sizes;
 pub mod text;

@@ -58,6 +58,13 @@ pub struct OpenRepository {
     pub(crate) identity: Option<PathBuf>,
 }
 
+impl OpenRepository {
+    /// The repository's address, as the value of `--repo` in a command that is printed for the user.
+    pub fn shell_word(&self) -> String {
+        crate::text::shell_word(&self.address.to_string_lossy())
+    }
+}
+
 /// Returns a handle on the repository at `location`, which need not exist yet.
 pub fn open(context: &JobContext, location: &Location, host: Host) -> Result<OpenRepository> {
     let identity = host.keyring.identity.clone();

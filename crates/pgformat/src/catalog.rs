@@ -6,7 +6,7 @@
 
 use crate::Major;
 use crate::encoding::Encoding;
-use crate::fields::{Cursor, split_at_first};
+use crate::fields::{Cursor, split_at_first, u16_at, u32_at};
 use crate::page::{PD_LOWER_OFFSET, SizeOfPageHeaderData};
 
 pub const RelationRelationId: u32 = 1259;
@@ -16,18 +16,22 @@ pub const IndexRelationId: u32 = 2610;
 pub const InheritsRelationId: u32 = 2611;
 pub const NamespaceRelationId: u32 = 2615;
 pub const BTREE_AM_OID: u32 = 403;
+pub const HASH_AM_OID: u32 = 405;
 /// The OIDs and relfilenodes that initdb assigns are below this number.
 pub const FirstNormalObjectId: u32 = 16_384;
 /// The file that has the relfilenodes of the mapped catalogs, whose `relfilenode` in pg_class is zero.
 pub const RELMAPPER_FILENAME: &str = "pg_filenode.map";
 
+const LP_UNUSED: u32 = 0;
 const LP_NORMAL: u32 = 1;
 const T_INFOMASK_OFFSET: usize = 20;
 const T_HOFF_OFFSET: usize = 22;
 const HEAP_XMAX_LOCK_ONLY: u16 = 0x0080;
 const HEAP_XMIN_COMMITTED: u16 = 0x0100;
+const HEAP_XMIN_FROZEN: u16 = 0x0300;
 const HEAP_XMAX_COMMITTED: u16 = 0x0400;
 const HEAP_XMAX_INVALID: u16 = 0x0800;
+const HEAP_XMAX_IS_MULTI: u16 = 0x1000;
 /// Transaction IDs below this one are special, such as the bootstrap transaction's, and are not looked up in
 /// pg_xact.
 const FirstNormalTransactionId: u32 = 3;
@@ -42,6 +46,8 @@ const RELAM_OFFSET: usize = 84;
 const RELFILENODE_OFFSET: usize = 88;
 const RELTABLESPACE_OFFSET: usize = 92;
 const RELPAGES_OFFSET: usize = 96;
+/// How far `relfrozenxid` lies behind `reltoastrelid`. `relminmxid` follows it.
+const RELFROZENXID_DISTANCE: usize = 24;
 const RELPERSISTENCE_TEMP: u8 = b't';
 const RELPERSISTENCE_UNLOGGED: u8 = b'u';
 const DATCOLLATE_NAME_OFFSET: usize = 76;
@@ -67,6 +73,30 @@ pub fn live_rows_of(
             && (t_infomask & HEAP_XMAX_COMMITTED != 0 || (t_xmax != 0 && is_committed(t_xmax)));
         (is_inserted && !is_deleted).then_some(columns)
     })
+}
+
+/// The transaction IDs and the multixact IDs that the tuples of a heap page name, and that VACUUM has yet to freeze.
+pub fn unfrozen_ids(page: &[u8]) -> (Vec<u32>, Vec<u32>) {
+    let (mut xids, mut multixacts) = (Vec::new(), Vec::new());
+    for header in normal_items(page).filter_map(|(_, row, _)| row.first_chunk::<T_HOFF_OFFSET>()) {
+        let (t_xmin, t_xmax) = (u32_at(header, 0), u32_at(header, 4));
+        let t_infomask = u16_at(header, T_INFOMASK_OFFSET);
+        xids.extend((t_infomask & HEAP_XMIN_FROZEN != HEAP_XMIN_FROZEN).then_some(t_xmin));
+        if t_infomask & HEAP_XMAX_IS_MULTI != 0 { &mut multixacts } else { &mut xids }.push(t_xmax);
+    }
+    xids.retain(|&xid| xid >= FirstNormalTransactionId);
+    multixacts.retain(|&multixact| multixact != 0);
+    (xids, multixacts)
+}
+
+/// Whether the transaction or multixact ID `left` is older than `right` (`TransactionIdPrecedes`).
+pub fn precedes(left: u32, right: u32) -> bool {
+    left.wrapping_sub(right).cast_signed() < 0
+}
+
+/// Whether any line pointer of a heap page is in use. VACUUM cuts off only pages that have none.
+pub fn has_used_items(page: &[u8]) -> bool {
+    item_ids(page).any(|(item_id, _)| lp_flags(item_id) != LP_UNUSED)
 }
 
 /// The path of the pg_xact segment that has the status of `xid`, relative to the data directory.
@@ -102,15 +132,23 @@ pub fn unready_index(row: &[u8], major: Major) -> Option<u32> {
 
 /// The offset number, the whole tuple and the column data for each `LP_NORMAL` line pointer of a heap page.
 fn normal_items(page: &[u8]) -> impl Iterator<Item = (u16, &[u8], &[u8])> {
-    let pd_lower = page.get(PD_LOWER_OFFSET..).and_then(|rest| Cursor(rest).u16());
-    let item_ids = pd_lower.and_then(|pd_lower| page.get(SizeOfPageHeaderData..pd_lower.into()));
-    (item_ids.unwrap_or_default().as_chunks().0.iter().zip(1..)).filter_map(|(&item_id, offnum)| {
-        let item_id = u32::from_ne_bytes(item_id);
-        let (lp_off, lp_flags, lp_len) = (item_id & 0x7FFF, item_id >> 15 & 3, item_id >> 17);
+    item_ids(page).filter_map(|(item_id, offnum)| {
+        let (lp_off, lp_len) = (item_id & 0x7FFF, item_id >> 17);
         let row = page.get(lp_off as usize..(lp_off + lp_len) as usize)?;
         let columns = row.get(usize::from(*row.get(T_HOFF_OFFSET)?)..)?;
-        (lp_flags == LP_NORMAL).then_some((offnum, row, columns))
+        (lp_flags(item_id) == LP_NORMAL).then_some((offnum, row, columns))
     })
+}
+
+/// Each line pointer of a page, with its offset number.
+fn item_ids(page: &[u8]) -> impl Iterator<Item = (u32, u16)> {
+    let pd_lower = page.get(PD_LOWER_OFFSET..).and_then(|rest| Cursor(rest).u16());
+    let bytes = pd_lower.and_then(|pd_lower| page.get(SizeOfPageHeaderData..pd_lower.into()));
+    bytes.unwrap_or_default().as_chunks().0.iter().copied().map(u32::from_ne_bytes).zip(1..)
+}
+
+fn lp_flags(item_id: u32) -> u32 {
+    item_id >> 15 & 3
 }
 
 /// The first two columns of a row of pg_class, pg_database or pg_namespace: the OID and the name.
@@ -154,9 +192,13 @@ pub fn database_locales(row: &[u8], major: Major) -> Option<[String; 2]> {
 
 /// The relfilenode that the contents of a `pg_filenode.map` give the catalog with the OID `catalog`.
 pub fn mapped_relfilenode(map: &[u8], catalog: u32) -> Option<u32> {
-    let mut mappings = Cursor(Cursor(map.get(4..)?).array(8)?);
-    let mut pairs = std::iter::from_fn(|| mappings.u32().zip(mappings.u32()));
-    pairs.find_map(|(oid, relfilenode)| (oid == catalog).then_some(relfilenode))
+    mappings(map).find_map(|(oid, relfilenode)| (oid == catalog).then_some(relfilenode))
+}
+
+/// The OID and the relfilenode of each catalog in the contents of a `pg_filenode.map`.
+pub fn mappings(map: &[u8]) -> impl Iterator<Item = (u32, u32)> {
+    let mut pairs = Cursor(map.get(4..).and_then(|rest| Cursor(rest).array(8)).unwrap_or_default());
+    std::iter::from_fn(move || pairs.u32().zip(pairs.u32()))
 }
 
 /// Some columns of a row of pg_class (`FormData_pg_class`).
@@ -179,13 +221,16 @@ pub struct PgClass {
     /// The OID of the relation's TOAST table, or zero.
     pub reltoastrelid: u32,
     pub reltablespace: u32,
+    pub relfrozenxid: u32,
+    pub relminmxid: u32,
 }
 
 impl PgClass {
     pub fn parse(row: &[u8], major: Major) -> Option<PgClass> {
         let (oid, name) = oid_and_name(row)?;
         let oid_at = |offset: usize| Cursor(row.get(offset..)?).u32();
-        let mut from_reltoastrelid = Cursor(row.get(major.formats().ok()?.reltoastrelid_offset..)?);
+        let reltoastrelid_offset = major.formats().ok()?.reltoastrelid_offset;
+        let mut from_reltoastrelid = Cursor(row.get(reltoastrelid_offset..)?);
         let (toast, [_relhasindex, is_shared, relpersistence, kind]) =
             (from_reltoastrelid.u32()?, from_reltoastrelid.bytes()?);
         Some(PgClass {
@@ -201,6 +246,8 @@ impl PgClass {
             is_unlogged: relpersistence == RELPERSISTENCE_UNLOGGED,
             relam: oid_at(RELAM_OFFSET)?,
             relpages: oid_at(RELPAGES_OFFSET)?,
+            relfrozenxid: oid_at(reltoastrelid_offset + RELFROZENXID_DISTANCE)?,
+            relminmxid: oid_at(reltoastrelid_offset + RELFROZENXID_DISTANCE + 4)?,
         })
     }
 }

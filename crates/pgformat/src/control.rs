@@ -29,6 +29,7 @@ const DB_SHUTDOWNED_IN_RECOVERY: u32 = 2;
 const DB_SHUTDOWNING: u32 = 3;
 const DB_IN_PRODUCTION: u32 = 6;
 const PG_DATA_CHECKSUM_VERSION: u32 = 1;
+const IS_VALID: &str = "the control file should have been parsed";
 
 /// The settings that must be at least as high on a server in recovery as on the server that wrote the WAL
 /// (`CheckRequiredParameterValues`), in the order of both `ControlFileData` and `xl_parameter_change`.
@@ -64,12 +65,17 @@ pub fn next_xid(bytes: &[u8]) -> Option<u32> {
     Some(u64_at(data, CHECKPOINT_COPY_OFFSET + layout.next_xid_offset) as u32)
 }
 
-/// The LSN that the data files had reached at a clean shutdown: the later of the last checkpoint's redo
-/// pointer and `minRecoveryPoint`. `None` if the server was not shut down cleanly.
-pub fn clean_shutdown_lsn(bytes: &[u8]) -> Option<Lsn> {
+/// The LSN that any recovery of the cluster must reach: the later of the last checkpoint's redo pointer and
+/// `minRecoveryPoint`.
+pub fn consistent_lsn(bytes: &[u8]) -> Option<Lsn> {
     let (data, layout) = data_and_layout(bytes)?;
-    let lsn = u64_at(data, REDO_OFFSET).max(u64_at(data, layout.min_recovery_point_offset));
-    matches!(state(bytes)?, DB_SHUTDOWNED | DB_SHUTDOWNED_IN_RECOVERY).then_some(Lsn(lsn))
+    Some(Lsn(u64_at(data, REDO_OFFSET).max(u64_at(data, layout.min_recovery_point_offset))))
+}
+
+/// The LSN that the data files had reached at a clean shutdown. `None` if the server was not shut down cleanly.
+pub fn clean_shutdown_lsn(bytes: &[u8]) -> Option<Lsn> {
+    consistent_lsn(bytes)
+        .filter(|_| matches!(state(bytes), Some(DB_SHUTDOWNED | DB_SHUTDOWNED_IN_RECOVERY)))
 }
 
 /// The WAL that a cluster's data files already reflect, according to pg_control: a timeline and an end LSN
@@ -99,6 +105,28 @@ pub fn is_in_production(bytes: &[u8]) -> bool {
 pub fn disable_data_checksums(bytes: &mut [u8]) {
     let Some((_, layout)) = data_and_layout(bytes) else { return };
     bytes[layout.data_checksum_version_offset..][..4].fill(0);
+    update_crc(bytes, layout);
+}
+
+/// Returns a copy of a valid control file which says that the server crashed, and that its last checkpoint is the
+/// shutdown checkpoint at `checkpoint`.
+pub(crate) fn crashed_after(bytes: &[u8], checkpoint: Lsn) -> Vec<u8> {
+    let (mut changed, (_, layout)) = (bytes.to_vec(), data_and_layout(bytes).expect(IS_VALID));
+    changed[STATE_OFFSET..][..4].copy_from_slice(&DB_IN_PRODUCTION.to_ne_bytes());
+    for offset in [CHECKPOINT_OFFSET, REDO_OFFSET] {
+        changed[offset..][..8].copy_from_slice(&checkpoint.0.to_ne_bytes());
+    }
+    update_crc(&mut changed, layout);
+    changed
+}
+
+/// The `checkPointCopy` of a valid control file. Only `unloggedLSN` lies between it and `minRecoveryPoint`.
+pub(crate) fn checkpoint_copy(bytes: &[u8]) -> &[u8] {
+    let (_, layout) = data_and_layout(bytes).expect(IS_VALID);
+    &bytes[CHECKPOINT_COPY_OFFSET..layout.min_recovery_point_offset - size_of::<u64>()]
+}
+
+fn update_crc(bytes: &mut [u8], layout: &ControlLayout) {
     let crc = crc32c(&bytes[..layout.crc_offset]);
     bytes[layout.crc_offset..][..4].copy_from_slice(&crc.to_ne_bytes());
 }

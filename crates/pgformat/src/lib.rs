@@ -19,6 +19,7 @@ pub mod crc;
 pub mod encoding;
 pub mod exclusion;
 pub mod incremental;
+pub mod index_page;
 pub mod label;
 pub mod manifest;
 pub mod maps;

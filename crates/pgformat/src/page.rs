@@ -92,6 +92,28 @@ pub fn is_empty(page: &[u8]) -> bool {
         .is_none_or(|header| usize::from(u16_at(header, PD_LOWER_OFFSET)) <= SizeOfPageHeaderData)
 }
 
+/// The page's special space, in which an index or a sequence keeps data of its own. Empty for an invalid page.
+pub(crate) fn special_space(page: &[u8]) -> &[u8] {
+    let header = page.first_chunk::<SizeOfPageHeaderData>().filter(|_| !is_zeros(page));
+    header.and_then(|it| page.get(u16_at(it, PD_SPECIAL_OFFSET).into()..)).unwrap_or_default()
+}
+
+/// Whether a valid page of a main fork belongs to a table. Only those have no special space.
+pub fn is_heap(page: &[u8]) -> bool {
+    !is_zeros(page) && special_space(page).is_empty()
+}
+
+/// Sets the page's `pd_lsn`.
+pub fn set_lsn(page: &mut [u8], lsn: Lsn) {
+    page[..8].copy_from_slice(&[(lsn.0 >> 32) as u32, lsn.0 as u32].map(u32::to_ne_bytes).concat());
+}
+
+/// Sets the page's `pd_checksum`, to zero unless `checksums` is set. A page of zeros stays as it is.
+pub fn set_checksum(page: &mut [u8], block: u32, checksums: bool) {
+    let sum = if checksums && !is_zeros(page) { checksum(page, block) } else { 0 };
+    page[PD_CHECKSUM_OFFSET..][..2].copy_from_slice(&sum.to_ne_bytes());
+}
+
 /// Whether the page's LSN is that of a WAL record. A page that was written without WAL has the LSN 0, or 1
 /// (`GistBuildLSN`) in a GiST index.
 pub fn is_logged(page: &[u8]) -> bool {
@@ -108,8 +130,7 @@ pub fn empty_heap_page(page_bytes: u16, block: u32, checksums: bool) -> Vec<u8> 
     set(&mut page, PD_UPPER_OFFSET, page_bytes);
     set(&mut page, PD_SPECIAL_OFFSET, page_bytes);
     set(&mut page, PD_PAGESIZE_VERSION_OFFSET, page_bytes | PG_PAGE_LAYOUT_VERSION as u16);
-    let sum = if checksums { checksum(&page, block) } else { 0 };
-    set(&mut page, PD_CHECKSUM_OFFSET, sum);
+    set_checksum(&mut page, block, checksums);
     page
 }
 

@@ -65,6 +65,7 @@ struct Features {
     pg_backup_start: bool,
     replication_options: bool,
     archive_library: bool,
+    smgr_release_barrier: bool,
     wal_summaries: bool,
     slot_sync: bool,
     login_event_triggers: bool,
@@ -163,6 +164,7 @@ const PG14: Formats = Formats {
         pg_backup_start: false,
         replication_options: false,
         archive_library: false,
+        smgr_release_barrier: false,
         wal_summaries: false,
         slot_sync: false,
         login_event_triggers: false,
@@ -190,6 +192,7 @@ const PG15: Formats = Formats {
         pg_backup_start: true,
         replication_options: true,
         archive_library: true,
+        smgr_release_barrier: true,
         ..PG14.features
     },
     bug_fixes: ALL_FIXED,
@@ -368,6 +371,12 @@ impl Major {
 
     pub fn has_archive_library(self) -> bool {
         self.features().archive_library
+    }
+
+    /// Whether all of a server's processes can be made to close their relation files, and to forget their sizes
+    /// (`PROCSIGNAL_BARRIER_SMGRRELEASE`).
+    pub fn has_smgr_release_barrier(self) -> bool {
+        self.features().smgr_release_barrier
     }
 
     pub fn has_transaction_timeout(self) -> bool {

@@ -13,9 +13,11 @@ mod page_header;
 mod reader;
 mod record;
 pub(crate) mod record_kinds;
+mod reuse;
 mod segment;
 mod storage;
 mod transaction;
+mod writer;
 
 pub use edit::ByteEdit;
 pub use heap::{ItemPointer, RowChange};
@@ -27,3 +29,4 @@ pub use segment::{
     Segment, history_file_name, parse_history_file_name, segment_name, segment_start,
 };
 pub use transaction::TransactionEnd;
+pub use writer::WalWriter;

@@ -9,6 +9,7 @@ pub mod drill;
 pub mod health;
 pub mod nvwal;
 pub mod probe;
+pub mod repair;
 pub mod repository;
 mod restore;
 mod shared;
@@ -69,6 +70,9 @@ pub enum Command {
     Verify(Verify),
     /// Find corrupt pages in a running or stopped cluster
     Check(check::Check),
+    /// Rebuild corrupt or lost pages from a backup and the WAL, and put them back into a running or stopped cluster
+    #[command(after_help = "Exit status: 0 no damage is left, 3 some is.")]
+    Repair(Box<repair::Repair>),
     /// Test a backup: recover it in a temporary server, and run amcheck and your queries
     Drill(Box<drill::Drill>),
     /// Run psql, or another command, on the databases as they were at a recovery target

@@ -101,6 +101,7 @@ fn run(command: Command, console: &Console) -> Result<Exit> {
         Command::Fill(args) => commands::fill::run(&args, process),
         Command::Adopt(args) => commands::adopt::run(&args, process),
         Command::Check(args) => commands::check::run(&args, process),
+        Command::Repair(args) => commands::repair::run(&args, process),
         Command::Drill(args) => commands::drill::run(&args, process),
         Command::Open(args) => commands::open::run(&args, process),
         Command::Extract(args) => commands::extract::run(&args, process),

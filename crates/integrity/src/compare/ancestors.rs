@@ -17,8 +17,8 @@ use crate::BadRange;
 /// A repository's backups, together with the timeline history of the server that is compared with them.
 pub struct AncestorBackups<'a> {
     pub(super) repository: &'a Repository,
-    pub(super) backup_list: BackupList,
-    pub(crate) history: TimelineHistory,
+    pub backup_list: BackupList,
+    pub history: TimelineHistory,
     history_digest: Option<Digest>,
     cluster: ClusterIdentity,
 }

@@ -8,7 +8,7 @@ use repo::{BackupReader, Entry, RangeReader, StoredFile};
 use roaring::RoaringBitmap;
 
 /// A reader of relation pages from one backup. Pages are numbered from the start of their segment file.
-pub(super) struct BackupPages<'a> {
+pub struct BackupPages<'a> {
     backup: BackupReader<'a>,
     page_bytes: usize,
     workers: &'a WorkerPool,

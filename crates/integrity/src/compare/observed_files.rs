@@ -68,12 +68,12 @@ impl ObservedFiles {
         }
     }
 
-    pub(crate) fn pages_of(&self, file: RelationFile) -> Option<u32> {
+    pub fn pages_of(&self, file: RelationFile) -> Option<u32> {
         self.0.get(&file).map(|seen| seen.pages)
     }
 
     /// The length in blocks of a relation's main fork, up to the end of its last segment file with pages.
-    pub(crate) fn blocks_of(&self, relation: RelFileLocator, segment_blocks: u32) -> u32 {
+    pub fn blocks_of(&self, relation: RelFileLocator, segment_blocks: u32) -> u32 {
         let file = |segment| RelationFile { relation, fork: Fork::Main, segment };
         let mut files = self.0.range(file(0)..=file(u32::MAX));
         let sizes = files.clone().map(|(file, seen)| (*file, seen.pages.into()));
@@ -89,12 +89,12 @@ impl ObservedFiles {
     }
 
     /// Returns whether the relation is unlogged, which is so if it has an init fork.
-    pub(crate) fn is_unlogged(&self, relation: RelFileLocator) -> bool {
+    pub fn is_unlogged(&self, relation: RelFileLocator) -> bool {
         self.has(RelationFile { relation, fork: Fork::Init, segment: 0 })
     }
 
     /// Returns the page numbers below `pages` at which the relation file was all zeros or had no page.
-    pub(crate) fn zero_or_missing(&self, file: RelationFile, pages: u32) -> RoaringBitmap {
+    pub fn zero_or_missing(&self, file: RelationFile, pages: u32) -> RoaringBitmap {
         let (size, zeros) =
             self.0.get(&file).map_or((0, &[][..]), |seen| (seen.pages, &seen.zeros));
         let mut zero_or_missing = RoaringBitmap::new();

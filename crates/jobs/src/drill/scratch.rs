@@ -18,7 +18,7 @@ const PREFIX: &str = "pgquiet-scratch-";
 /// folder with this file was left by a killed command.
 const MARKER: &str = "in-use";
 pub(super) const DATA_DIRECTORY: &str = "data";
-const DEFAULT_PARENT: &str = "/var/tmp";
+pub(crate) const DEFAULT_PARENT: &str = "/var/tmp";
 const LARGEST_RESERVE_BYTES: u64 = 1 << 30;
 
 pub(crate) struct ScratchFolder<'a> {
@@ -38,6 +38,17 @@ impl<'a> ScratchFolder<'a> {
         if !will_clone(job.repository, job.record, &place) {
             require_free_space(&place, needed_bytes)?;
         }
+        ScratchFolder::create(&place, &*job.context.observer)
+    }
+
+    /// Makes a scratch folder that will hold little, in the folder `place`.
+    pub fn small(place: &Path, observer: &'a dyn Observer) -> Result<Self> {
+        let place = place.canonicalize().map_err(Error::file("use the scratch folder", place))?;
+        remove_abandoned(&place);
+        ScratchFolder::create(&place, observer)
+    }
+
+    fn create(place: &Path, observer: &'a dyn Observer) -> Result<Self> {
         let create = || {
             // When root runs pgquiet, the user of the temporary PostgreSQL server must be able to traverse
             // the scratch folder.
@@ -45,7 +56,7 @@ impl<'a> ScratchFolder<'a> {
             let folder = tempfile::Builder::new()
                 .prefix(PREFIX)
                 .permissions(mode.clone())
-                .tempdir_in(&place)?;
+                .tempdir_in(place)?;
             let lock = File::open(folder.path())?;
             lock.set_permissions(mode)?;
             // The lock keeps other pgquiet processes from removing this scratch folder as abandoned. A
@@ -53,11 +64,10 @@ impl<'a> ScratchFolder<'a> {
             // leave it alone.
             let _ = lock.lock();
             File::create_new(folder.path().join(MARKER))?;
-            let observer = &*job.context.observer;
             io::Result::Ok(ScratchFolder { path: folder.keep(), _lock: lock, observer })
         };
         create()
-            .map_err(Error::file("make a folder for the temporary copy of the cluster in", &place))
+            .map_err(Error::file("make a folder for the temporary copy of the cluster in", place))
     }
 
     pub fn join(&self, name: &str) -> PathBuf {

@@ -35,15 +35,15 @@ const XLR_RMGR_INFO_MASK: u8 = 0xF0;
 const XLR_MAX_BLOCK_ID: u8 = 32;
 const XLR_BLOCK_ID_TOPLEVEL_XID: u8 = 252;
 const XLR_BLOCK_ID_ORIGIN: u8 = 253;
-const XLR_BLOCK_ID_DATA_LONG: u8 = 254;
-const XLR_BLOCK_ID_DATA_SHORT: u8 = 255;
+pub(super) const XLR_BLOCK_ID_DATA_LONG: u8 = 254;
+pub(super) const XLR_BLOCK_ID_DATA_SHORT: u8 = 255;
 
 const BKPBLOCK_FORK_MASK: u8 = 0x0F;
-const BKPBLOCK_HAS_IMAGE: u8 = 0x10;
-const BKPBLOCK_HAS_DATA: u8 = 0x20;
-const BKPBLOCK_WILL_INIT: u8 = 0x40;
+pub(super) const BKPBLOCK_HAS_IMAGE: u8 = 0x10;
+pub(super) const BKPBLOCK_HAS_DATA: u8 = 0x20;
+pub(super) const BKPBLOCK_WILL_INIT: u8 = 0x40;
 const BKPBLOCK_SAME_REL: u8 = 0x80;
-const BKPIMAGE_HAS_HOLE: u8 = 0x01;
+pub(super) const BKPIMAGE_HAS_HOLE: u8 = 0x01;
 
 /// Assembles one WAL record after another from the fragments between page headers, in bounded memory.
 #[derive(Debug, Clone)]
@@ -183,6 +183,7 @@ impl Assembler {
             payloads: &self.payloads,
             payload_bytes: kept_from(main_start - payload_bytes),
             main_data: kept_from(main_start),
+            kept_bytes: SizeOfXLogRecord + self.body_start.len(),
         })
     }
 
@@ -221,7 +222,8 @@ impl HeaderDecoder<'_> {
                 XLR_BLOCK_ID_TOPLEVEL_XID => _ = self.input.u32()?,
                 block_id @ ..=XLR_MAX_BLOCK_ID if Some(block_id) > last_block_id => {
                     last_block_id = Some(block_id);
-                    blocks.push(self.block_header(blocks.last().map(|block| block.relation))?);
+                    let last_relation = blocks.last().map(|block| block.relation);
+                    blocks.push(self.block_header(block_id, last_relation)?);
                 }
                 _ => return None,
             }
@@ -231,7 +233,11 @@ impl HeaderDecoder<'_> {
             .then_some(main_bytes as usize)
     }
 
-    fn block_header(&mut self, last_relation: Option<RelFileLocator>) -> Option<BlockReference> {
+    fn block_header(
+        &mut self,
+        block_id: u8,
+        last_relation: Option<RelFileLocator>,
+    ) -> Option<BlockReference> {
         let fork_flags = self.input.u8()?;
         let data_bytes = self.input.u16()?;
         if (fork_flags & BKPBLOCK_HAS_DATA != 0) != (data_bytes != 0) {
@@ -243,7 +249,8 @@ impl HeaderDecoder<'_> {
             Payload::default()
         };
         let (offset, data_bytes) = (self.payload_bytes as usize, data_bytes.into());
-        self.payloads.push(Payload { offset, data_bytes, ..image });
+        let will_init = fork_flags & BKPBLOCK_WILL_INIT != 0;
+        self.payloads.push(Payload { block_id, will_init, offset, data_bytes, ..image });
         self.payload_bytes += (image.image_bytes + data_bytes) as u64;
         // A full-page image without `BKPIMAGE_APPLY` is there only for `wal_consistency_checking`.
         let applies_image = image.bimg_info & self.formats.bkpimage_apply != 0;
@@ -256,7 +263,7 @@ impl HeaderDecoder<'_> {
             relation,
             fork: *Fork::ALL.get(usize::from(fork_flags & BKPBLOCK_FORK_MASK))?,
             block: self.input.u32()?,
-            replaces_page: applies_image || fork_flags & BKPBLOCK_WILL_INIT != 0,
+            replaces_page: applies_image || will_init,
         })
     }
 

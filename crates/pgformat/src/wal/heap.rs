@@ -5,12 +5,12 @@ use super::record_kinds::{RM_HEAP_ID, RM_HEAP2_ID};
 use crate::fields::Cursor;
 
 const XLOG_HEAP_OPMASK: u8 = 0x70;
-const XLOG_HEAP_INSERT: u8 = 0x00;
+pub(super) const XLOG_HEAP_INSERT: u8 = 0x00;
 const XLOG_HEAP_DELETE: u8 = 0x10;
-const XLOG_HEAP_UPDATE: u8 = 0x20;
+pub(super) const XLOG_HEAP_UPDATE: u8 = 0x20;
 const XLOG_HEAP_HOT_UPDATE: u8 = 0x40;
 const XLOG_HEAP_INPLACE: u8 = 0x70;
-const XLOG_HEAP2_MULTI_INSERT: u8 = 0x50;
+pub(super) const XLOG_HEAP2_MULTI_INSERT: u8 = 0x50;
 
 const XLH_UPDATE_PREFIX_FROM_OLD: u8 = 1 << 5;
 const XLH_UPDATE_SUFFIX_FROM_OLD: u8 = 1 << 6;

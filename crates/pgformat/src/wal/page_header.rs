@@ -59,6 +59,34 @@ impl SegmentHeader {
     }
 }
 
+/// Returns the header of the WAL page at `address`, which begins with the last `xlp_rem_len` bytes of a record.
+pub(super) fn encode(
+    address: Lsn,
+    xlp_rem_len: u32,
+    formats: &Formats,
+    control: &ControlFile,
+) -> Vec<u8> {
+    let is_long = address.0.is_multiple_of(control.wal_segment_size.into());
+    let xlp_info = if is_long { XLP_LONG_HEADER } else { 0 }
+        | if xlp_rem_len > 0 { XLP_FIRST_IS_CONTRECORD } else { 0 };
+    let fields: [(usize, &[u8]); 8] = [
+        (XLP_MAGIC_OFFSET, &formats.xlog_page_magic.to_ne_bytes()),
+        (XLP_INFO_OFFSET, &xlp_info.to_ne_bytes()),
+        (XLP_TLI_OFFSET, &control.timeline.0.to_ne_bytes()),
+        (XLP_PAGEADDR_OFFSET, &address.0.to_ne_bytes()),
+        (XLP_REM_LEN_OFFSET, &xlp_rem_len.to_ne_bytes()),
+        (XLP_SYSID_OFFSET, &control.system_identifier.to_ne_bytes()),
+        (XLP_SEG_SIZE_OFFSET, &control.wal_segment_size.to_ne_bytes()),
+        (XLP_XLOG_BLCKSZ_OFFSET, &control.wal_block_size.to_ne_bytes()),
+    ];
+    let mut header = vec![0; SizeOfXLogLongPHD];
+    for (offset, field) in fields {
+        header[offset..][..field.len()].copy_from_slice(field);
+    }
+    header.truncate(if is_long { SizeOfXLogLongPHD } else { SizeOfXLogShortPHD });
+    header
+}
+
 /// A WAL page header, which may arrive in several fragments.
 #[derive(Debug, Clone)]
 pub(super) struct PageHeader {

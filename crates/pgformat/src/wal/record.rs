@@ -11,7 +11,7 @@ use crate::fields::{Cursor, split_at_first};
 use crate::relation::{Fork, RelFileLocator};
 use crate::version::Formats;
 
-const XLOG_CHECKPOINT_SHUTDOWN: u8 = 0x00;
+pub(super) const XLOG_CHECKPOINT_SHUTDOWN: u8 = 0x00;
 const XLOG_CHECKPOINT_ONLINE: u8 = 0x10;
 const XLOG_SWITCH: u8 = 0x40;
 const XLOG_PARAMETER_CHANGE: u8 = 0x60;
@@ -59,11 +59,15 @@ pub struct Record<'a> {
     /// are cut short if the reader did not keep the whole record.
     pub(super) payload_bytes: &'a [u8],
     pub(super) main_data: &'a [u8],
+    /// How many of the record's bytes the reader kept, including its header.
+    pub(super) kept_bytes: usize,
 }
 
 /// Where one block's full-page image and data are in `Record::payload_bytes`. The image comes first.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Payload {
+    pub block_id: u8,
+    pub will_init: bool,
     pub offset: usize,
     pub image_bytes: usize,
     pub data_bytes: usize,

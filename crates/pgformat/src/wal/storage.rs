@@ -25,9 +25,21 @@ impl Record<'_> {
     /// the OIDs of the new and the source database. The copied pages are not in the WAL. The two OIDs are
     /// equal when a database moves to another tablespace.
     pub fn copied_database(&self) -> Option<(u32, u32)> {
+        self.copied_directory().map(|(new, source)| (new.database, source.database))
+    }
+
+    /// The new and the source directory of [`Self::copied_database`], each with the relfilenode 0.
+    pub fn copied_directory(&self) -> Option<(RelFileLocator, RelFileLocator)> {
         let mut data = self.main_data_of(RM_DBASE_ID, XLOG_DBASE_CREATE_FILE_COPY)?;
-        let (db_id, _tablespace_id) = (data.u32()?, data.u32()?);
-        Some((db_id, data.u32()?))
+        let mut directory =
+            || Some(RelFileLocator { database: data.u32()?, tablespace: data.u32()?, number: 0 });
+        directory().zip(directory())
+    }
+
+    /// The relation whose main fork an `xl_smgr_create` creates.
+    pub fn created_relation(&self) -> Option<RelFileLocator> {
+        let mut data = self.main_data_of(RM_SMGR_ID, XLOG_SMGR_CREATE)?;
+        RelFileLocator::read(&mut data).filter(|_| data.u32() == Some(MAIN_FORKNUM))
     }
 
     /// The database OID in an `xl_dbase_drop_rec`.
@@ -49,9 +61,8 @@ impl Record<'_> {
     pub fn limit_blocks(&self, mut visit: impl FnMut(RelFileLocator, u32)) -> Option<()> {
         if let Some((relation, blocks)) = self.truncation() {
             visit(relation, blocks);
-        } else if let Some(mut data) = self.main_data_of(RM_SMGR_ID, XLOG_SMGR_CREATE) {
-            let relation = RelFileLocator::read(&mut data)?;
-            data.u32().filter(|&fork| fork == MAIN_FORKNUM).map(|_| visit(relation, 0))?;
+        } else if let Some(relation) = self.created_relation() {
+            visit(relation, 0);
         } else if self.xl_rmid == RM_DBASE_ID && self.is_known() {
             let mut data = Cursor(self.main_data);
             let database = data.u32()?;

@@ -120,13 +120,8 @@ fn summary(report: &Report, seconds: f64, pacing: &pacing::Report) -> Vec<String
 
 fn file_lines(findings: &[Finding]) -> Vec<String> {
     let Finding { bad_range, database, relation, table, .. } = &findings[0];
-    let relation =
-        relation.as_ref().map_or("An unknown relation".into(), cluster::Relation::qualified_name);
-    let table =
-        table.as_ref().map_or(String::new(), |table| format!(" (of {})", table.qualified_name()));
-    let database = database.as_ref().map_or(String::new(), |name| format!(" in database {name}"));
-    let (fork, path) = (bad_range.file.fork, &bad_range.path);
-    let heading = format!("{relation}{table}{database}, {fork} fork, file {path:?}");
+    let heading =
+        describe::fork_heading((database, relation, table), bad_range.file.fork, &bad_range.path);
     let mut lines = vec![String::new(), heading];
     let (shown, rest) = findings.split_at(findings.len().min(MAX_LINES_PER_FILE));
     lines.extend(shown.iter().map(block_line));

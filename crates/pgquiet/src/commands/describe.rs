@@ -1,12 +1,14 @@
 //! Text and JSON that several commands print. Users' scripts depend on the JSON fields, so the fields are
 //! listed here by hand and do not change when the repository's backup record does.
 
+use cluster::Relation;
 use history::Target;
 use integrity::Comparison;
 use jobs::health::{Finding, Level};
 use jobs::restore::PlannedRecovery;
 use jobs::text::count;
 use pgformat::CorruptFile;
+use pgformat::relation::Fork;
 use repo::BackupRecord;
 use serde_json::{Value, json};
 
@@ -173,4 +175,16 @@ pub fn recovery(PlannedRecovery { request, record, replay, .. }: &PlannedRecover
         format!("  last commit {commit}"),
         format!("  WAL         checked, and unbroken up to {}", replay.proven.end),
     ]
+}
+
+/// Names a damaged file by its database, its relation, and the table that the relation belongs to.
+pub fn fork_heading(
+    (database, relation, table): (&Option<String>, &Option<Relation>, &Option<Relation>),
+    fork: Fork,
+    path: &impl std::fmt::Debug,
+) -> String {
+    let relation = relation.as_ref().map_or("An unknown relation".into(), Relation::qualified_name);
+    let table = table.as_ref().map_or(String::new(), |it| format!(" (of {})", it.qualified_name()));
+    let database = database.as_ref().map_or(String::new(), |name| format!(" in database {name}"));
+    format!("{relation}{table}{database}, {fork} fork, file {path:?}")
 }

@@ -21,6 +21,7 @@ pub mod open;
 pub mod pace;
 pub mod pin;
 pub mod probe;
+pub mod repair;
 pub mod restore;
 pub mod status;
 mod table;

@@ -46,7 +46,7 @@ pub fn is_settable(command: &str, flag: &Arg) -> bool {
         // `pgquiet pace` changes the speed limits of another pgquiet process. It must send only the limits
         // that the user typed, or a value from the settings would undo an earlier change.
         "pace" | "completions" | "manuals" => false,
-        "check" | "extract" => id != "database",
+        "check" | "extract" | "repair" => id != "database",
         "open" => !["command", "database"].contains(&id),
         // `basebackup` and `wal stream` take few settings, since their flags can mean something else than in
         // other commands: --pgdata and --directory name their output. The flags under a --help heading, for

@@ -64,6 +64,7 @@ mod probe_safety;
 mod receiver_outages;
 mod refusals;
 mod remote_sources;
+mod repair_campaign;
 mod replicas;
 mod repository_identity;
 mod rereading;

@@ -32,6 +32,7 @@ impl RunRecord {
             problem,
             corrupt_pages: 0,
             is_partial: false,
+            damaged_files: Vec::new(),
             object,
         }
     }
@@ -124,6 +125,11 @@ impl Repository {
             self.forget_drills_of_expired_backups(&series)?;
         }
         Ok(())
+    }
+
+    /// Removes a failed check's result, as [`Self::run_records`] returned it, once its damage has been repaired.
+    pub fn forget_run(&self, run: &RunRecord) -> Result<()> {
+        self.store.delete_with_parity(&run.object)
     }
 
     fn forget_drills_of_expired_backups(&self, kept: &str) -> Result<()> {

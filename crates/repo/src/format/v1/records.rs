@@ -136,6 +136,9 @@ pub struct RunRecord {
     /// failure of a complete run.
     #[serde(default)]
     pub is_partial: bool,
+    /// The paths of the files in which a check found bad pages. Empty if there were too many to list.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub damaged_files: Vec<String>,
     /// The path in the repository of the file from which this check's result was read.
     #[serde(skip)]
     pub object: String,

@@ -281,6 +281,7 @@ fn records_of_commands_keep_their_bytes() {
         problem: Some("damaged".into()),
         corrupt_pages: 3,
         is_partial: true,
+        damaged_files: Vec::new(),
         object: "not stored".into(),
     };
     assert_json("outcome", outcome);

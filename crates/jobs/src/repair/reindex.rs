@@ -1,0 +1,136 @@
+//! Remembers which indexes may have lost entries, and rebuilds them.
+//!
+//! An empty file in the repair folder names an index by its storage, or a table whose indexes have yet to be looked
+//! up. REINDEX gives an index new storage, so the file becomes void whoever rebuilds the index.
+
+use std::path::Path;
+use std::time::Duration;
+
+use cluster::{Catalog, Relation};
+use integrity::{CheckedCluster, ServerConnection};
+use pgformat::relation::{Fork, RelFileLocator, RelationFile};
+use quietio::{Observer, Result, Wait};
+
+use super::IndexReport;
+use super::files::{DataFiles, REPAIR_FOLDER};
+
+const PREFIX: &str = "reindex-";
+
+fn file_name(RelFileLocator { tablespace, database, number }: RelFileLocator) -> String {
+    format!("{PREFIX}{tablespace}-{database}-{number}")
+}
+
+pub(super) fn mark(files: &DataFiles, storage: RelFileLocator) -> Result<()> {
+    files.keep(file_name(storage).as_ref(), &[])
+}
+
+fn unmark(files: &DataFiles, storage: RelFileLocator) {
+    files.discard(&files.directory.join(REPAIR_FOLDER).join(file_name(storage)));
+}
+
+fn marked(cluster: &CheckedCluster) -> Vec<RelFileLocator> {
+    let parse = |name: &str| {
+        let mut numbers = name.strip_prefix(PREFIX)?.split('-').map(|it| it.parse().ok());
+        Some(RelFileLocator {
+            tablespace: numbers.next()??,
+            database: numbers.next()??,
+            number: numbers.next()??,
+        })
+    };
+    let names = cluster.directory().list(Path::new(REPAIR_FOLDER)).unwrap_or_default();
+    let mut all = Vec::from_iter(names.iter().filter_map(|(name, _)| parse(name.to_str()?)));
+    all.sort_by_key(|it| (it.database, it.number));
+    all
+}
+
+/// The indexes that a marked relation stands for, and whether the catalogs are up to date. `None` if they cannot be
+/// read.
+fn indexes_of(
+    cluster: &CheckedCluster,
+    storage: RelFileLocator,
+    catalog: &mut Catalog<'_>,
+) -> Option<(Vec<Relation>, bool)> {
+    if storage.database != 0 && catalog.databases()?.iter().all(|it| it.oid != storage.database) {
+        return Some((Vec::new(), true));
+    }
+    let all = catalog.relations(storage.database)?;
+    let is_current = all.is_from_server || cluster.has_current_catalogs();
+    let Some(marked) = all.stored_in(storage) else {
+        return is_current.then_some((Vec::new(), true));
+    };
+    let is_meant = |it: &&Relation| {
+        it.kind == b'i'
+            && (it.oid == marked.oid
+                || all.owner_of(it).is_some_and(|table| table.oid == marked.oid))
+    };
+    Some((all.with_children(&[marked]).into_iter().filter(is_meant).cloned().collect(), is_current))
+}
+
+/// Warns if an earlier repair has left indexes to be rebuilt. No page shows that an index lacks entries.
+pub(crate) fn warn_of_pending(
+    cluster: &CheckedCluster,
+    connection: &mut Option<ServerConnection>,
+    observer: &dyn Observer,
+) {
+    let mut catalog = cluster.catalog(connection);
+    let indexes =
+        marked(cluster).into_iter().filter_map(|it| indexes_of(cluster, it, &mut catalog));
+    for index in indexes.flat_map(|(indexes, _)| indexes) {
+        observer.warn(&format!(
+            "an earlier repair found that index {} may have lost entries\nhint: run `pgquiet repair` on the running primary, or REINDEX the index",
+            index.qualified_name()
+        ));
+    }
+}
+
+/// Rebuilds the marked indexes if the server is running, and reports them. A dry run, which has marked nothing,
+/// gives the relations that it would have marked as `unmarked`.
+pub(super) fn run(
+    (cluster, files): (&CheckedCluster, &DataFiles),
+    connection: &mut Option<ServerConnection>,
+    unmarked: Option<Vec<RelFileLocator>>,
+    lock_timeout: Duration,
+) -> Result<Vec<IndexReport>> {
+    let (mut catalog, is_dry_run) = (cluster.catalog(connection), unmarked.is_some());
+    let mut pending: Vec<(RelFileLocator, Option<Relation>)> = Vec::new();
+    for storage in marked(cluster).into_iter().chain(unmarked.into_iter().flatten()) {
+        let Some((indexes, is_current)) = indexes_of(cluster, storage, &mut catalog) else {
+            pending.push((storage, None));
+            continue;
+        };
+        if is_current && !is_dry_run && indexes.iter().all(|it| it.storage != storage) {
+            indexes.iter().try_for_each(|it| mark(files, it.storage))?;
+            unmark(files, storage);
+        }
+        pending.extend(indexes.into_iter().map(|it| (it.storage, Some(it))));
+    }
+    pending.sort_by_key(|(storage, _)| *storage);
+    pending.dedup_by_key(|(storage, _)| *storage);
+    let databases = catalog.databases().unwrap_or_default().to_vec();
+    let rebuild = |(storage, index): (RelFileLocator, Option<Relation>)| {
+        let database = databases.iter().find(|it| {
+            if storage.database == 0 { it.may_connect } else { it.oid == storage.database }
+        });
+        let rebuilt = match (connection.as_ref(), database, &index) {
+            (Some(ServerConnection { server, .. }), Some(database), Some(index)) if !is_dry_run => {
+                let _wait = Wait::begin(format!("REINDEX of {}", index.qualified_name()));
+                Some(server.reindex(database, index.oid, lock_timeout))
+            }
+            _ => None,
+        };
+        let is_rebuilt = matches!(rebuilt, Some(Ok(())));
+        if is_rebuilt {
+            unmark(files, storage);
+        }
+        IndexReport {
+            database: database.map(cluster::Database::shown_name),
+            statement: index.map(|it| it.statement("REINDEX INDEX")),
+            path: files.path_of(RelationFile { relation: storage, fork: Fork::Main, segment: 0 }),
+            is_rebuilt,
+            error: rebuilt
+                .and_then(std::result::Result::err)
+                .map(|it| it.to_string().lines().next().unwrap_or_default().into()),
+        }
+    };
+    Ok(pending.into_iter().map(rebuild).collect())
+}
