@@ -65,12 +65,12 @@ impl Advice {
                 "No committed relation has this file in the system catalogs. A crash may have left it behind, or the catalog may be damaged."
             }
             _ if state == ClusterState::Standby => {
-                "Check the primary too. If the primary is undamaged, rebuild this standby from it; do not promote this standby."
+                "Check the primary too, and do not promote this standby until `pgquiet repair` has rebuilt the pages."
             }
             (None, FileOwner::Known(relation)) => {
                 return Advice::on_relation(relation, bad_range.file.fork, intact_in);
             }
-            (None, FileOwner::Unknown) => return restore_advice(intact_in),
+            (None, FileOwner::Unknown) => return repair_advice(intact_in),
         };
         Advice { text: text.into(), sql: None }
     }
@@ -90,20 +90,20 @@ impl Advice {
                 "The materialized view can be refreshed from its query.",
                 "REFRESH MATERIALIZED VIEW",
             ),
-            _ => return restore_advice(intact_in),
+            _ => return repair_advice(intact_in),
         };
         Advice { text: text.into(), sql: Some(relation.statement(command)) }
     }
 }
 
-fn restore_advice(intact_in: Option<Option<BackupId>>) -> Advice {
+fn repair_advice(intact_in: Option<Option<BackupId>>) -> Advice {
     let source = match intact_in {
-        Some(Some(id)) => format!("Pin backup {id}, restore it to another directory, and recover the rows there."),
-        Some(None) => "No backup in this repository has these pages intact; look for a standby or an older copy.".into(),
-        None => "Keep your backups; with --repo, this check names the newest backup that has these pages intact.".into(),
+        Some(Some(id)) => format!("Keep backup {id} until `pgquiet repair` has rebuilt the pages."),
+        Some(None) => "No backup in this repository has these pages intact, but `pgquiet repair` may find them in the WAL.".into(),
+        None => "Keep your backups until `pgquiet repair` has rebuilt the pages.".into(),
     };
     let text = format!(
-        "Rows may be lost. If the server is running, dump the table before the server stops: it may still have the pages in memory. {source}"
+        "Rows may be lost. {source} Repair a running server before it stops: it may still have the pages in memory."
     );
     Advice { text, sql: None }
 }

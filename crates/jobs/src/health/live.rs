@@ -217,12 +217,15 @@ impl<'a> ServerState<'a> {
                     && it.began_at() > at
             })
         };
+        let repair = stored.map_or("pgquiet repair", |stored| &stored.repair_command);
         if let Some(at) = self.server_status.last_checksum_failure.filter(|&at| !is_cleared(at)) {
             let problem = format!(
                 "the server read a page with a wrong checksum; the last time was {}",
                 show_time(at)
             );
-            let hint = "run `pgquiet check --repo` to find the corrupt page; the checksum failure is reported until such a check finds the whole cluster undamaged";
+            let hint = format!(
+                "run `{repair}` on the database host; the checksum failure is reported until that or `pgquiet check --repo` finds the whole cluster undamaged"
+            );
             findings.add(Critical, Topic::Damage, problem, hint);
         }
         if let pages @ 1.. = self.server_status.scrubbed_bad_pages {
@@ -230,7 +233,7 @@ impl<'a> ServerState<'a> {
             let problem = format!(
                 "the pgquiet extension's background scrubber has found corrupt pages: {pages}"
             );
-            let hint = "`pgquiet check` says how to repair each page";
+            let hint = format!("run `{repair}` on the database host");
             findings.add(Critical, Topic::Damage, problem, hint);
         }
     }

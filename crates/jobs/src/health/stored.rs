@@ -12,6 +12,7 @@ use repo::{
 
 use crate::health::Level::{Critical, Unknown, Warning};
 use crate::health::{Findings, Limits, Report, Topic, show_age, show_size};
+use crate::text::shell_word;
 
 const DAMAGE_HINT: &str = "run `pgquiet verify`, check the repository's disk, and take a new backup; then expire the \
                            damaged backups with --remove, and verify again";
@@ -28,6 +29,8 @@ pub(crate) struct RepositoryState {
     pub outcomes: Vec<RunRecord>,
     /// Whether `pgquiet copy` fills the repository.
     pub is_copy: bool,
+    /// The command that repairs the cluster's pages from this repository.
+    pub repair_command: String,
     created_at: Option<Timestamp>,
     damage: Vec<Damage>,
     /// A pack that the backup which a default restore starts from has lost.
@@ -54,6 +57,10 @@ impl RepositoryState {
                 lost_pack: default.map_or(Ok(None), |it| repository.lost_pack(it, &coverage))?,
                 coverage,
                 is_copy,
+                repair_command: format!(
+                    "pgquiet repair --repo {}",
+                    shell_word(&repository.location())
+                ),
                 created_at,
                 clusters: repository.clusters()?,
                 bytes: repository.stored_bytes()?,
@@ -205,7 +212,10 @@ impl RepositoryState {
             let problem =
                 format!("backup {id} holds pages that were corrupt in the cluster: {pages}");
             if newer_backups == 0 {
-                let hint = "`pgquiet check` says how to repair each page; then take a new backup";
+                let hint = format!(
+                    "run `{}` on the database host, unless that is done; then take a new backup",
+                    self.repair_command
+                );
                 findings.add(Critical, Topic::Damage, problem, hint);
             } else {
                 let hint = format!(
@@ -261,9 +271,9 @@ impl RepositoryState {
                     Topic::Damage,
                     format!("the corruption check of the {subject} failed {ago} ago: {summary}"),
                     format!(
-                        "`pgquiet check --repo` on the {subject} says how to repair each page, and the failure is reported until \
-                         the whole cluster passes; if that server is gone, delete {} from the repository",
-                        outcome.object
+                        "run `{}` on the {subject}; the failure is reported until the damage is repaired or the whole cluster passes \
+                         a check; if that server is gone, delete {} from the repository",
+                        self.repair_command, outcome.object
                     ),
                 ),
                 RunKind::Audit => findings.add(

@@ -69,11 +69,13 @@ impl Replacement {
             Replacement::Rebuilt(version) => {
                 let pages =
                     rebuilt.expect("a plan should have rebuilt pages only if the WAL was read");
-                pages.page(
-                    pages.versions_of(fork).expect("a planned fork should be rebuilt"),
-                    block,
-                    version,
-                )?
+                pages
+                    .page(
+                        pages.versions_of(fork).expect("a planned fork should be rebuilt"),
+                        block,
+                        version,
+                    )?
+                    .ok()
             }
             // `PageInit` makes an empty page of either map.
             Replacement::EmptyMapPage => Some(page::empty_heap_page(
@@ -103,9 +105,6 @@ impl Plan {
             Err(refusal) => plan.refuse_damaged(job, damage, refusal)?,
             Ok((_, None, _)) => plan.refuse_damaged(job, damage, Refusal::TooManyPages)?,
             Ok((_, _, None)) => plan.refuse_damaged(job, damage, Refusal::NoIntactCopy)?,
-            Ok((_, _, Some(ForkHistory { has_unknown_record: true, .. }))) => {
-                plan.refuse_damaged(job, damage, Refusal::UnknownRecord)?
-            }
             Ok((pages, Some(versions), Some(history))) => {
                 plan.rebuild(job, damage, pages, versions, history)?
             }
@@ -203,7 +202,7 @@ impl Plan {
         let is_reused = self.find_reuse(pages, versions)?;
         let mut length = history.length();
         let (mut oldest_lost_index_page, mut has_lost_rows, mut must_stay_short) =
-            (None, false, false);
+            (None, false, None);
         for block in suspects.damaged_below(length) | &suspects.reported {
             let (on_disk, version) = (
                 job.files.read(*fork, block)?,
@@ -225,16 +224,20 @@ impl Plan {
                 }
                 _ => {}
             }
-            let Some(bytes) = pages.page(versions, block, version)? else {
-                self.refuse_to_rebuild(job, block, &on_disk, Refusal::NoIntactCopy);
-                must_stay_short |= is_missing;
-                continue;
+            let bytes = match pages.page(versions, block, version)? {
+                Ok(bytes) => bytes,
+                Err(refusal) => {
+                    self.refuse_to_rebuild(job, block, &on_disk, refusal);
+                    must_stay_short = must_stay_short.or(is_missing.then_some(refusal));
+                    continue;
+                }
             };
             if page::is_zeros(&bytes) && !is_bad {
                 continue;
             } else if page::is_heap(&bytes) && !self.add_xids(&bytes, damage, &pages.survey) {
                 self.refuse(block, Refusal::VacuumedPast);
-                must_stay_short |= is_missing && is_bad;
+                must_stay_short =
+                    must_stay_short.or((is_missing && is_bad).then_some(Refusal::VacuumedPast));
                 continue;
             }
             if is_missing || !is_bad {
@@ -260,8 +263,8 @@ impl Plan {
             self.short_files = job.files.short_files(*fork, length);
         }
         // A page that cannot be rebuilt must not turn into zeros, which the server would take for an empty page.
-        if must_stay_short {
-            self.leave_lost_pages(Outcome::Refused(Refusal::NoIntactCopy));
+        if let Some(refusal) = must_stay_short {
+            self.leave_lost_pages(Outcome::Refused(refusal));
             return Ok(());
         }
         // A standby changes no index by itself, and a server that cannot open a relation acts on none of its pages.
@@ -282,7 +285,7 @@ impl Plan {
             let refusal = match discarded.version {
                 Version { source: Source::CorruptInBackup, .. } => Refusal::NoIntactCopy,
                 Version { is_behind: false, .. } => {
-                    let Some(bytes) = pages.page(versions, discarded.block, discarded.version)?
+                    let Ok(bytes) = pages.page(versions, discarded.block, discarded.version)?
                     else {
                         continue;
                     };

@@ -111,28 +111,26 @@ impl Pages<'_, '_> {
         if self.is_behind(fork) { self.replayer.replay() } else { Ok(()) }
     }
 
-    /// Returns one version of a block as the cluster would store it, or `None` if that is no valid page. The fork
+    /// Returns one version of a block as the cluster would store it, or why it cannot be rebuilt. The fork
     /// must be up to date.
-    pub fn page(
-        &self,
-        fork: &ForkVersions,
-        block: u32,
-        version: Version,
-    ) -> Result<Option<Vec<u8>>> {
+    pub fn page(&self, fork: &ForkVersions, block: u32, version: Version) -> Attempt<Vec<u8>> {
         assert!(
             !self.is_behind(fork.fork),
             "a page should not be read before its records are replayed"
         );
         let control = &self.job.cluster.control;
+        let last_unknown = self.survey.last_unknown_record;
         match version.source {
-            Source::Unused => return Ok(Some(vec![0; control.block_size as usize])),
-            Source::CorruptInBackup | Source::Unknown => return Ok(None),
+            Source::Wal(lsn) if Some(lsn) > last_unknown => {}
+            _ if last_unknown.is_some() => return Ok(Err(Refusal::UnknownRecord)),
+            Source::Unused => return Ok(Ok(vec![0; control.block_size as usize])),
+            Source::CorruptInBackup | Source::Unknown => return Ok(Err(Refusal::NoIntactCopy)),
             Source::Backup | Source::Wal(_) => {}
         }
         let mut bytes = self.replayer.read_page(fork.scratch_relations[version.number], block)?;
         // An image of a damaged page gets into the WAL if the server changes the page without looking at it.
         if page::check(&bytes, block, true).is_err() {
-            return Ok(None);
+            return Ok(Err(Refusal::NoIntactCopy));
         }
         if page::lsn(&bytes) >= FIRST_SCRATCH_LSN {
             page::set_lsn(&mut bytes, version.lsn);
@@ -143,7 +141,7 @@ impl Pages<'_, '_> {
                 .map_or(nsn, |index| self.gist_lsns[index].1)
         });
         page::set_checksum(&mut bytes, block, control.data_checksums);
-        Ok(Some(bytes))
+        Ok(Ok(bytes))
     }
 
     fn conclude(&mut self, read: std::result::Result<(), Refusal>) -> Attempt<()> {

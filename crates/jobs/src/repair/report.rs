@@ -39,7 +39,7 @@ pub enum Refusal {
     UnknownRelation,
     #[display("the file's directory is missing, as it is when a tablespace is not mounted")]
     MissingDirectory,
-    #[display("an extension's own WAL records have changed the relation")]
+    #[display("the WAL has records of an extension's own kind, which may have changed the page")]
     UnknownRecord,
     #[display("no backup has the page intact, and the WAL has no later image of it")]
     NoIntactCopy,

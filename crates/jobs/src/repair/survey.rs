@@ -22,7 +22,6 @@ pub(super) struct ForkHistory {
     pub reused: RoaringBitmap,
     pub created_at: Lsn,
     pub is_dropped: bool,
-    pub has_unknown_record: bool,
     /// The newest transaction that has written to the fork, or zero.
     newest_xid: u32,
 }
@@ -63,6 +62,8 @@ pub(super) struct Survey {
     /// When VACUUM last changed each table.
     pub vacuumed_at: HashMap<RelFileLocator, Lsn>,
     pub minimal_wal_level: Option<Lsn>,
+    /// The end of the last record of an extension's own kind, which may have changed any page.
+    pub last_unknown_record: Option<Lsn>,
 }
 
 /// The directory that holds a relation, as WAL records name it.
@@ -82,6 +83,7 @@ impl Survey {
             freeze_limits,
             vacuumed_at,
             minimal_wal_level: None,
+            last_unknown_record: None,
         }
     }
 
@@ -111,6 +113,9 @@ impl Survey {
     }
 
     pub fn add(&mut self, record: &Record<'_>) {
+        if !record.is_known() {
+            self.last_unknown_record = Some(record.end);
+        }
         let Some(first) = record.blocks().first() else { return self.add_file_changes(record) };
         if record.is_heap_vacuum() {
             self.vacuumed_at.insert(first.relation, record.lsn);
@@ -134,7 +139,6 @@ impl Survey {
             if is_flushed {
                 history.flushed.insert(block.block);
             }
-            history.has_unknown_record |= !record.is_known();
             if record.xl_xid != 0
                 && (history.newest_xid == 0 || catalog::precedes(history.newest_xid, record.xl_xid))
             {

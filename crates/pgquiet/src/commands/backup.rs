@@ -52,12 +52,15 @@ pub fn run(args: &args::Backup, process: &Process) -> Result<Exit> {
     }
     let mut fields = describe::merged(describe::backup_json(record), json!(backup));
     fields["skipped"] = json!(false);
-    console.report(args.common.json, &fields, &summary(&backup))?;
+    console.report(args.common.json, &fields, &summary(&backup, &repository))?;
     let missed_pages = audit.as_ref().map(|audit| audit.missed_pages);
     Ok(Exit::unless_damaged(record.corrupt_pages() > 0 || missed_pages > Some(0)))
 }
 
-fn summary(Measured { report, seconds, pacing }: &Measured<Report>) -> Vec<String> {
+fn summary(
+    Measured { report, seconds, pacing }: &Measured<Report>,
+    repository: &jobs::OpenRepository,
+) -> Vec<String> {
     let (record, sizes) = (&report.record, report.record.sizes);
     let (first, last) = record.wal_ends();
     let checks = describe::checks(record.source.data_checksums);
@@ -100,7 +103,12 @@ fn summary(Measured { report, seconds, pacing }: &Measured<Report>) -> Vec<Strin
             count(record.corrupt_pages(), "corrupt page")
         ));
         lines.extend(describe::corruption(&record.corrupt_files));
-        lines.push("Keep your earlier backups and check the cluster's disk. REINDEX repairs an index; a table's rows need an earlier backup.".into());
+        let directory = Some(record.source.data_directory.as_path()).filter(|it| it.is_absolute());
+        lines.push("Keep your earlier backups and check the cluster's disk. To repair, run on the database host:".into());
+        lines.push(format!(
+            "  {}",
+            describe::printable(&describe::repair_command(Some(repository), directory))
+        ));
     }
     lines
 }

@@ -1,8 +1,11 @@
+use std::collections::BTreeSet;
+
+use cluster::Relation;
 use cluster::backup::Kind;
 use integrity::{ClusterState, Comparison, Finding, Report, Selection, StateLocation};
-use jobs::Measured;
 use jobs::check::verdict;
-use jobs::text::count;
+use jobs::text::{count, shell_word};
+use jobs::{Measured, OpenRepository};
 use quietio::Result;
 use serde_json::{Value, json};
 
@@ -15,6 +18,7 @@ use crate::process::{Process, keyring};
 
 /// The most ranges of bad pages that the text output of `check` shows for one file. The JSON has them all.
 const MAX_LINES_PER_FILE: usize = 20;
+const MAX_NAMED_RELATIONS: usize = 3;
 
 pub fn run(args: &Check, process: &Process) -> Result<Exit> {
     let (console, mut context) = (&process.console, process.paced_context(&args.pacing));
@@ -42,6 +46,7 @@ pub fn run(args: &Check, process: &Process) -> Result<Exit> {
     let repository = args.repo.as_ref().map(open).transpose()?;
     let Measured { report, seconds, pacing } =
         jobs::check::run(&context, repository.as_deref(), &options)?;
+    let repair = repair_command(&report, repository.as_ref());
     // The JSON is built only on request, since a failed disk can give a finding for every file.
     if args.json {
         console.json(&json!({
@@ -58,17 +63,39 @@ pub fn run(args: &Check, process: &Process) -> Result<Exit> {
             "comparison": report.comparison,
             "unreadable_backup": report.unreadable_backup,
             "findings": report.findings.iter().map(finding_json).collect::<Vec<_>>(),
+            "repair_command": repair,
             "seconds": seconds,
             "pacing": pacing,
         }))?;
     } else {
-        console.result(summary(&report, seconds, &pacing).join("\n"))?;
+        let repair = repair
+            .map(|it| format!("\n\nTo repair, run on the database host:\n  {}", printable(&it)));
+        console
+            .result(summary(&report, seconds, &pacing).join("\n") + &repair.unwrap_or_default())?;
     }
     Ok(match report.corrupt_pages() {
         0 if report.has_passed() => Exit::Done,
         0 => Exit::Failed,
         _ => Exit::DamageFound,
     })
+}
+
+/// The command that repairs the corrupt pages. It names their relations if those are few, to spare a second check of
+/// the whole cluster.
+fn repair_command(report: &Report, repository: Option<&OpenRepository>) -> Option<String> {
+    let corrupt = report.findings.iter().filter(|it| it.bad_range.inconclusive.is_none());
+    let names = corrupt
+        .map(|it| it.database.as_ref().zip(it.relation.as_ref().map(Relation::qualified_name)));
+    let mut command = describe::repair_command(repository, report.data_directory.as_deref());
+    if let Some(names) = names.collect::<Option<BTreeSet<_>>>()
+        && let Some((database, _)) = names.first()
+        && names.len() <= MAX_NAMED_RELATIONS
+        && names.iter().all(|(other, _)| other == database)
+    {
+        command += &format!(" --database {}", shell_word(database));
+        command.extend(names.iter().map(|(_, name)| format!(" --relation {}", shell_word(name))));
+    }
+    (report.corrupt_pages() > 0).then_some(command)
 }
 
 fn finding_json(finding: &Finding) -> Value {
@@ -78,7 +105,7 @@ fn finding_json(finding: &Finding) -> Value {
         "database": database,
         "schema": relation.as_ref().map(|it| &it.schema),
         "relation": relation.as_ref().map(|it| &it.name),
-        "table": table.as_ref().map(cluster::Relation::qualified_name),
+        "table": table.as_ref().map(Relation::qualified_name),
         "fork": bad_range.file.fork,
         "file": bad_range.path,
         "block": bad_range.first_block,

@@ -1,12 +1,15 @@
 //! Text and JSON that several commands print. Users' scripts depend on the JSON fields, so the fields are
 //! listed here by hand and do not change when the repository's backup record does.
 
+use std::path::Path;
+
 use cluster::Relation;
 use history::Target;
 use integrity::Comparison;
+use jobs::OpenRepository;
 use jobs::health::{Finding, Level};
 use jobs::restore::PlannedRecovery;
-use jobs::text::count;
+use jobs::text::{count, shell_word};
 use pgformat::CorruptFile;
 use pgformat::relation::Fork;
 use repo::BackupRecord;
@@ -187,4 +190,13 @@ pub fn fork_heading(
     let table = table.as_ref().map_or(String::new(), |it| format!(" (of {})", it.qualified_name()));
     let database = database.as_ref().map_or(String::new(), |name| format!(" in database {name}"));
     format!("{relation}{table}{database}, {fork} fork, file {path:?}")
+}
+
+pub fn repair_command(
+    repository: Option<&OpenRepository>,
+    data_directory: Option<&Path>,
+) -> String {
+    let repo = repository.map_or("REPO".into(), OpenRepository::shell_word);
+    let directory = data_directory.map(|it| format!(" -D {}", shell_word(&it.to_string_lossy())));
+    format!("pgquiet repair --repo {repo}{}", directory.unwrap_or_default())
 }

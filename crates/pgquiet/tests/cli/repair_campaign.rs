@@ -96,8 +96,9 @@ impl Testbed {
             18 => "VACUUM FREEZE".into(),
             19 => "SELECT max(id) - 400 AS first FROM twin \\gset\nCALL change('delete', :first, 400); VACUUM items; CALL change('insert', 0, 300)".into(),
             20 => "VACUUM FULL items".into(),
-            21 => "BEGIN; TRUNCATE items; INSERT INTO items SELECT * FROM twin; TRUNCATE items; INSERT INTO items SELECT * FROM twin; COMMIT".into(),
-            22 => "DROP TABLE IF EXISTS other; CREATE TABLE other (id int PRIMARY KEY, body text)".into(),
+            21 => "BEGIN; TRUNCATE items; INSERT INTO items SELECT * FROM twin; COMMIT".into(),
+            22 => "BEGIN; DROP TABLE IF EXISTS other; CREATE TABLE other (id bigint PRIMARY KEY); INSERT INTO other SELECT id FROM twin;
+                   TRUNCATE other; INSERT INTO other VALUES (1); COMMIT".into(),
             _ => "CHECKPOINT".into(),
         }
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::json;
 use testkit::{Cluster, NEWEST_MAJOR, Run, Scratch};
 
-use crate::harness::{Method, Repo, basebackup, flip_bit, recover, summarizing};
+use crate::harness::{Method, Repo, basebackup, flip_bit, outcomes, recover, summarizing};
 
 /// Starts a server with the resource manager of `unknown_wal.c`. Each table has one row, whose last letter
 /// ends the page.
@@ -75,4 +75,18 @@ fn no_image_in_or_after_a_custom_record_excuses_a_bad_page() {
         server.sql("CREATE DATABASE copy STRATEGY file_copy; SELECT change_page('within', false)")
     });
     backup.unthrottled().fails_with(&["perhaps changed by a WAL record of an unknown kind"]);
+}
+
+#[test]
+fn a_page_that_a_custom_record_may_have_changed_is_not_repaired() {
+    let mut server = server_with_resource_manager(&["words"]);
+    server.sql("SELECT pg_create_physical_replication_slot('keeps_wal', true)");
+    let (repo, path) = (Repo::of(&server), server.relation_path("words"));
+    server.sql("SELECT change_page('words', false)");
+    server.stop();
+    flip_bit(&path, 8000);
+    assert_eq!(
+        outcomes(&repo.repair(&server).arg("--json").exits(3).json()),
+        ["unknown_record [[0,0]]"]
+    );
 }

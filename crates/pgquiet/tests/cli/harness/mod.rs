@@ -39,7 +39,7 @@ pub use invocation::{
     pgquiet_in_terminal, pgquiet_linked_as,
 };
 pub use nvwal::{NvwalServer, nvwal};
-pub use repairing::{Damage, assert_equals_twin, outcomes};
+pub use repairing::{Damage, assert_equals_twin, outcomes, run_printed};
 pub use repo::{Repo, id_of};
 pub use sources::{REMOTE_SOURCES, SOURCES, basebackup};
 pub use testkit::parity::{parity_of, remove_parity};

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 use testkit::{Cluster, ClusterBuilder};
 
-use super::{Invocation, PAGE_BYTES, Repo, flip_bit, overwrite};
+use super::{Invocation, PAGE_BYTES, Repo, flip_bit, overwrite, pgquiet};
 
 /// `change` does to `twin` exactly what it did to `items`, in the same transaction.
 const SCHEMA: &str = "CREATE EXTENSION pgquiet;
@@ -86,6 +86,18 @@ pub fn assert_equals_twin(server: &Cluster) {
         ))
     };
     assert_eq!(of_table("items"), of_table("twin"));
+}
+
+/// Runs a command line that pgquiet has printed, and returns its output.
+#[track_caller]
+pub fn run_printed(repo: &Repo, server: &Cluster, line: &str) -> String {
+    let (command, _redirection) = line.rsplit_once(" >").unwrap_or((line, ""));
+    let words = shlex::split(command).unwrap();
+    let invocation =
+        repo.with_identity(repo.with_host_environment(pgquiet(&words[1]))).connected_to(server);
+    let invocation = invocation.env("PGQUIET_PG_BIN", testkit::bin_dir(server.major()));
+    let invocation = invocation.env("PGQUIET_SCRATCH", repo.scratch_folder());
+    words[2..].iter().fold(invocation, Invocation::arg).succeeds().stdout
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
