@@ -10,6 +10,7 @@ use plotters::prelude::*;
 use testkit::page_cache::evict;
 use testkit::{Cluster, HttpProxy, ObjectServer, ProxyAction, Run};
 
+use crate::archived_load::{archive_load, keep_wal};
 use crate::harness::{Harness, remove_tree};
 use crate::measure::{json_of, proc_field};
 use crate::rows::{Row, UNPACED};
@@ -54,31 +55,6 @@ impl Repositories<'_> {
         let report = json_of(backup.args(["--checkpoint=fast", "--json"]).args(UNPACED))?;
         Ok(report["cluster_bytes"].as_f64().context("the report has no cluster_bytes")?
             / 2f64.powi(30))
-    }
-
-    /// Makes a repository with the large backup, and with 1 GiB of pgbench's WAL after it. The server must have kept
-    /// its WAL since that backup.
-    fn archive_load(&self, first_segment: &str) -> Result<()> {
-        let Harness { server, .. } = self.harness;
-        let [large, replay] = ["large", "replay"].map(|name| self.harness.output(name));
-        self.harness.command("cp").arg("-al").args([large, replay]).run();
-        let has_enough = format!(
-            "SELECT pg_current_wal_lsn() - '{}' >= 2 ^ 30",
-            server.sql("SELECT pg_current_wal_lsn()")
-        );
-        while server.sql(&has_enough) == "f" {
-            let mut pgbench = server.tool("pgbench");
-            pgbench.args(["-n", "-N", "--protocol=prepared", "--client=4", "--time=1", "copy_1"]);
-            pgbench.env("PGOPTIONS", "-c synchronous_commit=off").run();
-        }
-        let last = server.sql("SELECT pg_walfile_name(pg_switch_wal())");
-        let list = format!(
-            "SELECT name FROM pg_ls_waldir() WHERE name ~ '^.{{24}}$' AND name BETWEEN '{first_segment}' AND '{last}' ORDER BY 1"
-        );
-        for name in server.sql(&list).lines() {
-            self.command(REPLAY, "wal push").arg(server.data_dir().join("pg_wal").join(name)).run();
-        }
-        Ok(())
     }
 
     /// Restores from a cold cache, and returns when that began, how long the command took, and the server once it has
@@ -160,13 +136,18 @@ pub fn run(harness: &Harness) -> Result<()> {
     let has_peer = harness.rows.contains(&Row::PgbackrestZstd);
     harness.invalidate_dataset()?;
     copy_database(&harness.server, 1..10);
-    harness.server.sql("SELECT pg_create_physical_replication_slot('bench', true)");
-    let first_segment = harness.server.sql("SELECT pg_walfile_name(pg_current_wal_lsn())");
+    let first_segment = keep_wal(&harness.server);
     let large = repositories.back_up(PLAIN)?;
     repositories.back_up(REMOTE)?;
     has_peer.then(|| back_up_with_pgbackrest(harness)).transpose()?;
-    repositories.archive_load(&first_segment)?;
-    harness.server.sql("SELECT pg_drop_replication_slot('bench')");
+    harness
+        .command("cp")
+        .arg("-al")
+        .args(["large", "replay"].map(|name| harness.output(name)))
+        .run();
+    archive_load(&harness.server, "copy_1", &first_segment, || {
+        repositories.command(REPLAY, "wal push")
+    });
     let copies = (1..10).map(|number| format!("copy_{number}"));
     copies
         .clone()

@@ -4,6 +4,7 @@
 //! standard error, and the raw figures to a JSON file in the work folder.
 
 mod archive;
+mod archived_load;
 mod basebackup;
 mod budget;
 mod cache;
@@ -25,6 +26,7 @@ mod nvwal;
 mod options;
 mod probe;
 mod receivers;
+mod repair;
 mod rows;
 mod samples;
 mod saturated;
@@ -96,6 +98,7 @@ fn main() -> Result<()> {
     }
     match suite {
         Suite::Instant => instant::run(&harness)?,
+        Suite::Repair => repair::run(&mut harness)?,
         Suite::ScaleBytes => scale::in_bytes(&harness)?,
         Suite::ScaleFiles => scale::in_files(&harness)?,
         _ => {}

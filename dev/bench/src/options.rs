@@ -40,6 +40,8 @@ pub enum Suite {
     All,
     /// `restore --instant` of ten times the dataset, beside plain restores; needs FUSE
     Instant,
+    /// `repair` of one page in ten times the dataset, beside a restore and recovery
+    Repair,
     /// `probe` beside fio and pg_test_fsync, on the same work
     Probe,
     /// Time and memory at ten times the dataset (needs root or sudo, and 70 GiB)

@@ -21,6 +21,7 @@ const XLOG_GIN_SPLIT: u8 = 0x30;
 const XLOG_GIN_INSERT_LISTPAGE: u8 = 0x70;
 const XLOG_GIST_PAGE_SPLIT: u8 = 0x30;
 const XLOG_SPGIST_PICKSPLIT: u8 = 0x50;
+const SPGIST_LAST_FIXED_BLKNO: u32 = 2;
 const XLOG_BRIN_INIT_PAGE: u8 = 0x80;
 
 impl Record<'_> {
@@ -40,7 +41,12 @@ impl Record<'_> {
                 block_id == 1 || (block_id == 0 && self.payloads.iter().any(|it| it.block_id == 2))
             }
             (RM_GIST_ID, XLOG_GIST_PAGE_SPLIT, _) => block_id >= 2,
-            (RM_SPGIST_ID, info, _) => will_init && (info, block_id) != (XLOG_SPGIST_PICKSPLIT, 0),
+            // A split initializes its source page anew, or if that is a root, turns it into an inner page.
+            (RM_SPGIST_ID, info, _) => {
+                will_init
+                    && (info, block_id) != (XLOG_SPGIST_PICKSPLIT, 0)
+                    && block.block > SPGIST_LAST_FIXED_BLKNO
+            }
             (RM_BTREE_ID, XLOG_BTREE_SPLIT_L | XLOG_BTREE_SPLIT_R, _) => block_id == 1,
             // VACUUM logs an empty heap page that has never been logged, before it marks the page all-visible.
             (RM_XLOG_ID, XLOG_FPI, _) => self
