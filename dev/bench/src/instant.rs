@@ -175,7 +175,8 @@ pub fn run(harness: &Harness) -> Result<()> {
                 server.wait_for_promotion();
                 // Both the table and its index are read, so that the directories start from the same cache.
                 server.sql("SELECT sum(abalance) FROM pgbench_accounts; SET enable_seqscan = off; SELECT sum(aid) FROM pgbench_accounts");
-                figures.push(("tps", transactions_a_second(&server, 10)?));
+                harness.sync()?;
+                figures.push(("tps", transactions_a_second(&server, 20)?));
             }
             server.stop();
             samples.record(row, run, &figures)?;
@@ -186,7 +187,7 @@ pub fn run(harness: &Harness) -> Result<()> {
         &format!(
             "{large:.1} GiB, or {small:.1} GiB in as many files with the copies' large tables emptied. Cold cache. The \
              times count from the start of the restore. The server is idle during the fill, which has default pacing. \
-             pgbench -N then runs for 10 s on four new connections."
+             pgbench -N then runs for 20 s on four new connections."
         ),
         harness.runs(RUNS),
         [

@@ -15,7 +15,7 @@ use super::state::{JOURNAL, REPLAYED_PAGES, State};
 use crate::JobContext;
 
 /// How many threads fetch with each priority. They mostly wait if the repository is remote.
-const THREADS: [(Priority, usize); 2] = [(Priority::Demand, 6), (Priority::ReadAhead, 6)];
+const THREADS: [(Priority, usize); 2] = [(Priority::Demand, 12), (Priority::ReadAhead, 6)];
 /// `pgquiet fill` holds the journal's lock for a moment, to see whether a filler runs.
 const LOCK_ATTEMPTS: u32 = 20;
 
