@@ -313,8 +313,11 @@ pgquiet_repair_page(PG_FUNCTION_ARGS)
 
 	if (BufferIsValid(buffer))
 	{
+		/* With ignore_checksum_failure, the buffer may be the bad page with more hint bits. */
+		bool prefers_argument = page != NULL && disk.verification.condition == PAGE_BAD_CHECKSUM;
+
 		LockBuffer(buffer, BUFFER_LOCK_EXCLUSIVE);
-		if (is_true_copy(buffer, scratch, &disk.verification))
+		if (!prefers_argument && is_true_copy(buffer, scratch, &disk.verification))
 		{
 			log_and_release(buffer, NULL);
 			PG_RETURN_TEXT_P(cstring_to_text(is_intact ? "disk" : "buffers"));
@@ -328,7 +331,7 @@ pgquiet_repair_page(PG_FUNCTION_ARGS)
 		store_with_invalid_header(block, page);
 	buffer = ReadBufferExtended(repair.relation, file.fork, block, RBM_ZERO_AND_LOCK, NULL);
 	/* Someone may just have resumed a standby's replay, which may have restored a newer image. */
-	log_and_release(buffer, is_true_copy(buffer, scratch, &disk.verification) ? NULL : page);
+	log_and_release(buffer, PageGetLSN(BufferGetPage(buffer)) > repair.lsn && repair.is_standby ? NULL : page);
 	PG_RETURN_TEXT_P(cstring_to_text("argument"));
 }
 

@@ -8,12 +8,11 @@ use crate::error::attempt;
 use crate::{Database, Result, Server};
 
 const FEATURE_NOT_SUPPORTED: &str = "0A000";
-/// The schema, the name and the OID of each index of the table that has the index `$1`, and whether it is valid.
+/// The schema, the name, the OID and the validity of the index `$1`, and of the copies that a REINDEX is building or has left.
 const INDEXES: &str =
     "SELECT relnamespace::regnamespace, quote_ident(relname), indexrelid, indisvalid
     FROM pg_index JOIN pg_class ON oid = indexrelid
-    WHERE indrelid = (SELECT indrelid FROM pg_index WHERE indexrelid = $1::oid)
-        AND (indexrelid = $1::oid OR relname ~ '_ccnew[0-9]*$')";
+    WHERE indexrelid = $1::oid OR relname ~ '_ccnew[0-9]*$' AND (indrelid, indkey) = (SELECT indrelid, indkey FROM pg_index WHERE indexrelid = $1::oid)";
 
 struct Index {
     quoted_name: String,
@@ -21,7 +20,7 @@ struct Index {
     is_valid: bool,
 }
 
-/// Lists the index `oid`, and the copies that REINDEX CONCURRENTLY has made of its table's indexes.
+/// Lists the index `oid`, and the copies that REINDEX CONCURRENTLY has made of it.
 fn index_and_copies(connection: &mut SqlConnection, oid: u32) -> client::Result<Vec<Index>> {
     let rows = connection.query(INDEXES, &[&oid.to_string()])?;
     let index = |row: &client::Row| {
@@ -42,31 +41,33 @@ impl Server {
         attempt("rebuild the index", || {
             let target = self.target.clone().with_database(&database.name);
             let connection = &mut SqlConnection::open(&target, &self.interrupt)?;
-            let before = index_and_copies(connection, oid)?;
-            let Some(Index { quoted_name, .. }) = before.iter().find(|it| it.oid == oid) else {
+            let all = index_and_copies(connection, oid)?;
+            // No query uses an invalid index, and a REINDEX would make it valid.
+            let Some(Index { quoted_name, .. }) =
+                all.iter().find(|it| it.oid == oid && it.is_valid)
+            else {
                 return Ok(());
             };
-            match connection.query(&format!("REINDEX INDEX CONCURRENTLY {quoted_name}"), &[]) {
-                Err(client::Error::Refused { sqlstate, .. })
-                    if sqlstate == FEATURE_NOT_SUPPORTED =>
-                {
-                    connection
-                        .set(&[("lock_timeout", &lock_timeout.as_millis().max(1).to_string())])?;
-                    connection.query(&format!("REINDEX INDEX {quoted_name}"), &[]).map(drop)
-                }
-                Err(error @ client::Error::Refused { .. }) => {
-                    for copy in index_and_copies(connection, oid)? {
-                        if !copy.is_valid && before.iter().all(|it| it.oid != copy.oid) {
-                            let _ = connection.query(
-                                &format!("DROP INDEX CONCURRENTLY {}", copy.quoted_name),
-                                &[],
-                            );
-                        }
-                    }
-                    Err(error)
-                }
-                outcome => outcome.map(drop),
+            let mut outcome =
+                connection.query(&format!("REINDEX INDEX CONCURRENTLY {quoted_name}"), &[]);
+            if matches!(&outcome, Err(client::Error::Refused { sqlstate, .. }) if sqlstate == FEATURE_NOT_SUPPORTED)
+            {
+                connection
+                    .set(&[("lock_timeout", &lock_timeout.as_millis().max(1).to_string())])?;
+                outcome = connection.query(&format!("REINDEX INDEX {quoted_name}"), &[]);
             }
+            // A successful REINDEX gives the index another OID.
+            let left = if outcome.is_ok() {
+                &all
+            } else {
+                &index_and_copies(connection, oid).unwrap_or_default()
+            };
+            // A REINDEX that failed, now or in an earlier repair, leaves its unfinished copy behind.
+            for copy in left.iter().filter(|it| !it.is_valid) {
+                let _ =
+                    connection.query(&format!("DROP INDEX CONCURRENTLY {}", copy.quoted_name), &[]);
+            }
+            outcome.map(drop)
         })
     }
 }

@@ -14,6 +14,8 @@ const LOCK_NOT_AVAILABLE: &str = "55P03";
 const DEADLOCK_DETECTED: &str = "40P01";
 /// How long the server keeps a relation locked for a client that has stopped sending.
 const IDLE_TIMEOUT: &str = "60s";
+/// How long the lock is held for a process that does not close its files. It still closes them when it can.
+const BARRIER_TIMEOUT: &str = "10s";
 
 pub struct RepairSession {
     connection: SqlConnection,
@@ -162,7 +164,9 @@ impl RepairLock<'_> {
     pub fn reopen_files(&mut self, missing_segment: Option<u32>) -> Result<()> {
         let RepairSession { connection, schema } = self.session;
         let segment = missing_segment.map_or("NULL".into(), |it| it.to_string());
-        let sql = format!("SELECT {schema}.pgquiet_reopen_files({segment})");
+        let sql = format!(
+            "SET LOCAL statement_timeout = '{BARRIER_TIMEOUT}'; SELECT {schema}.pgquiet_reopen_files({segment}); SET LOCAL statement_timeout = 0"
+        );
         attempt("have the server reopen the repaired files", || connection.query(&sql, &[]))
             .map(drop)
     }

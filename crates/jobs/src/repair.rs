@@ -6,12 +6,15 @@
 //! why a rebuilt page is right.
 
 mod alarms;
+mod apply;
 mod damage;
 mod files;
 mod job;
+mod maps;
 mod offline;
 mod online;
 mod plan;
+mod progress;
 mod rebuild;
 pub(crate) mod reindex;
 mod replay;

@@ -11,6 +11,7 @@ pub(crate) const PD_LOWER_OFFSET: usize = 12;
 const PD_UPPER_OFFSET: usize = 14;
 const PD_SPECIAL_OFFSET: usize = 16;
 const PD_PAGESIZE_VERSION_OFFSET: usize = 18;
+const PD_ALL_VISIBLE: u16 = 0x0004;
 const PD_VALID_FLAG_BITS: u16 = 0x0007;
 const PG_PAGE_LAYOUT_VERSION: usize = 4;
 
@@ -101,6 +102,12 @@ pub(crate) fn special_space(page: &[u8]) -> &[u8] {
 /// Whether a valid page of a main fork belongs to a table. Only those have no special space.
 pub fn is_heap(page: &[u8]) -> bool {
     !is_zeros(page) && special_space(page).is_empty()
+}
+
+/// Whether every transaction sees all tuples of a heap page (`PageIsAllVisible`).
+pub(crate) fn is_all_visible(page: &[u8]) -> bool {
+    page.first_chunk::<SizeOfPageHeaderData>()
+        .is_some_and(|it| u16_at(it, PD_FLAGS_OFFSET) & PD_ALL_VISIBLE != 0)
 }
 
 /// Sets the page's `pd_lsn`.

@@ -31,9 +31,8 @@ pub(super) struct DataFiles {
     version_directory: String,
 }
 
-#[derive(PartialEq)]
 pub(super) enum DiskPage {
-    Intact,
+    Intact(Vec<u8>),
     /// The page fails its checks. There are no bytes if the disk cannot read them.
     Bad(Vec<u8>),
     /// The file ends within the page, so the server does not see it.
@@ -97,6 +96,11 @@ impl DataFiles {
         )
     }
 
+    pub fn read_intact(&self, fork: RelationFork, block: u32) -> Result<Option<Vec<u8>>> {
+        let DiskPage::Intact(bytes) = self.read(fork, block)? else { return Ok(None) };
+        Ok(Some(bytes))
+    }
+
     pub fn read(&self, fork: RelationFork, block: u32) -> Result<DiskPage> {
         let (file, offset) = self.locate(fork, block);
         let (path, page_bytes) = (self.full_path(file), self.control.block_size as usize);
@@ -114,7 +118,7 @@ impl DataFiles {
             Ok(length) if length < page_bytes => DiskPage::Partial(bytes),
             Ok(_) if page::is_zeros(&bytes) => DiskPage::Zeros,
             Ok(_) if page::check(&bytes, block, self.control.data_checksums).is_ok() => {
-                DiskPage::Intact
+                DiskPage::Intact(bytes)
             }
             Ok(_) => DiskPage::Bad(bytes),
         })

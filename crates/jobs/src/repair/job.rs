@@ -1,8 +1,6 @@
 //! Repairs what one check has found, from the newest backup that has each page intact.
 
-use std::collections::{BTreeMap, HashSet};
-use std::path::PathBuf;
-use std::time::Duration;
+use std::collections::HashSet;
 
 use cluster::RepairSession;
 use integrity::compare::{AncestorBackups, ObservedFiles};
@@ -11,22 +9,21 @@ use pgformat::Lsn;
 use pgformat::relation::{Fork, RelationFile};
 use quietio::Result;
 use repo::{BackupRecord, Repository};
-use roaring::RoaringBitmap;
 
 use super::damage::{AllSuspects, Owner, RelationFork, zero_or_missing};
-use super::files::{DataFiles, DiskPage};
-use super::online::{self, RebuildOrRefusal, pages_of};
+use super::files::DataFiles;
+use super::online::{self, RebuildOrRefusal};
 use super::plan::{Damage, Plan};
+use super::progress::Progress;
 use super::rebuild::{Rebuild, Request};
 use super::replay::Replayer;
 use super::survey::{Survey, directory_of};
-use super::{ForkReport, Options, Outcome, Refusal, offline, reindex};
+use super::wal_source::Attempt;
+use super::{Options, Refusal, apply};
 use crate::JobContext;
 
 /// The most pages that one repair rebuilds, which is 16 GiB of them. Each takes about 100 bytes of memory.
 const MAX_PAGES: u64 = 1 << 21;
-/// How often a repaired page is read back before it counts as bad. A running server may be writing it.
-const READS_BACK: u32 = 20;
 
 pub(super) struct Job<'a> {
     pub context: &'a JobContext,
@@ -39,6 +36,8 @@ pub(super) struct Job<'a> {
     pub observed_files: &'a ObservedFiles,
     /// Whether the cluster is in recovery as a standby, or will be when it starts.
     pub is_standby: bool,
+    /// Whether the cluster is a standby that was made on the current timeline, and so has never been promoted.
+    pub was_always_standby: bool,
     /// The redo pointer of the checkpoint before the check.
     pub flushed_lsn: Lsn,
     /// The LSN to which the pages of a cluster that is not running are rebuilt. Its own recovery goes on from there.
@@ -47,69 +46,12 @@ pub(super) struct Job<'a> {
     pub wal_limit: Lsn,
 }
 
-/// What a repair has done so far.
-pub(super) struct Progress {
-    pub forks: Vec<ForkReport>,
-    pub longest_lock: Option<Duration>,
-    pub unsearched: Option<Refusal>,
-    /// The folder for the damaged bytes, within the repair folder.
-    pub saved_folder: PathBuf,
-    pub has_saved: bool,
-    /// The blocks whose damaged bytes have been saved, and whether the fork is marked for REINDEX.
-    prepared: BTreeMap<RelationFork, (RoaringBitmap, bool)>,
-}
-
-impl Progress {
-    pub fn new() -> Self {
-        let name =
-            format!("{}-{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ"), std::process::id());
-        let (forks, prepared) = Default::default();
-        Progress {
-            forks,
-            longest_lock: None,
-            unsearched: None,
-            saved_folder: name.into(),
-            has_saved: false,
-            prepared,
-        }
-    }
-
-    pub fn has_prepared(&self, fork: RelationFork) -> bool {
-        self.prepared.contains_key(&fork)
-    }
-
-    /// Does what must be durable before a plan is carried out: saves the damaged bytes, in a file for each run of
-    /// blocks, and notes which indexes are to be rebuilt. The pages will no longer show either.
-    pub fn prepare(&mut self, job: &Job<'_>, fork: RelationFork, plan: &Plan) -> Result<()> {
-        let (saved, is_marked) = self.prepared.entry(fork).or_default();
-        let blocks =
-            Vec::from_iter(plan.replacements.keys().copied().filter(|&block| saved.insert(block)));
-        for run in blocks.chunk_by(|left, right| left + 1 == *right && right % 1024 != 0) {
-            let mut pages = Vec::new();
-            for &block in run {
-                pages.push(match job.files.read(fork, block)? {
-                    DiskPage::Bad(bytes) | DiskPage::Partial(bytes) => (block, bytes),
-                    _ => (block, Vec::new()),
-                });
-            }
-            for part in pages.split(|(_, bytes)| bytes.is_empty()).filter(|part| !part.is_empty()) {
-                let name = format!(
-                    "{}-block-{}",
-                    job.files.path_of(fork.segment(0)).replace('/', "-"),
-                    part[0].0
-                );
-                job.files.keep(
-                    &self.saved_folder.join(name),
-                    &Vec::from_iter(part.iter().flat_map(|(_, it)| it).copied()),
-                )?;
-                self.has_saved = true;
-            }
-        }
-        if plan.needs_reindex && !std::mem::replace(is_marked, true) {
-            reindex::mark(&job.files, fork.relation)?;
-        }
-        Ok(())
-    }
+/// One reading of the WAL since a backup.
+struct Round<'a> {
+    backup: &'a BackupRecord,
+    /// Whether no backup has been usable so far, so that all selected relations have yet to be searched.
+    is_first: bool,
+    has_older: bool,
 }
 
 /// The connections of a repair. Both are `None` if the server is not running.
@@ -124,7 +66,7 @@ impl Connections<'_> {
         Ok(self.server.as_mut().map(|it| it.server.applied_wal_end()).transpose()?)
     }
 
-    fn session(&mut self) -> Result<Option<&mut RepairSession>> {
+    pub fn session(&mut self) -> Result<Option<&mut RepairSession>> {
         if let (None, Some(connection)) = (&self.session, &mut *self.server) {
             self.session = Some(connection.server.repair_session()?);
         }
@@ -135,6 +77,11 @@ impl Connections<'_> {
 impl<'a> Job<'a> {
     pub fn is_running(&self) -> bool {
         matches!(self.cluster.state, ClusterState::Primary | ClusterState::Standby)
+    }
+
+    /// The LSN from which the cluster's own recovery will replay the WAL.
+    pub fn recovery_start(&self) -> Lsn {
+        if self.is_running() { Lsn(u64::MAX) } else { self.flushed_lsn }
     }
 
     /// Repairs the suspects that the check found, and those that the WAL shows.
@@ -152,64 +99,100 @@ impl<'a> Job<'a> {
         let has_only_others = self.ancestors.backups().next().is_none()
             && self.ancestors.backup_list.records().next().is_some();
         let mut refusal = if has_only_others { Refusal::OtherHistory } else { Refusal::NoBackup };
-        let (mut replayer, mut is_searching) = (Replayer::new(self)?, true);
+        let (replayer, mut last_usable) = (&mut Replayer::new(self)?, None);
         for (index, &backup) in backups.iter().enumerate() {
-            let _lease = self.repository.lease(&[backup.id], &*self.context.observer);
-            let lost_files = backup
-                .corrupt_files
-                .iter()
-                .filter(|it| it.is_lost)
-                .filter_map(|it| RelationFile::parse(&it.path.0));
-            let lost_forks = HashSet::<RelationFork>::from_iter(
-                lost_files.filter(|it| self.selected.includes(*it)).map(RelationFork::of),
-            );
-            let has_older = index + 1 < backups.len();
-            let mut rebuild = match self.rebuild_from(
+            let round = Round {
                 backup,
-                (&mut pending, is_searching),
-                connections,
-                &mut replayer,
-            ) {
-                Err(error) if error.is_damage() => {
-                    self.context.observer.warn(&error.to_string());
-                    Err(Refusal::NoIntactCopy)
-                }
-                outcome => outcome?,
+                is_first: last_usable.is_none(),
+                has_older: index + 1 < backups.len(),
             };
-            match rebuild {
-                Err(found @ (Refusal::OtherHistory | Refusal::NoIntactCopy)) => {
-                    refusal = found;
-                    continue;
-                }
+            match self.repair_from(round, &mut pending, replayer, connections, progress)? {
+                Ok(()) => last_usable = Some(backup),
                 Err(found) => {
                     refusal = found;
-                    break;
-                }
-                Ok(_) => is_searching = false,
-            }
-            // Only an earlier backup shows what became of the pages that this one already lacked.
-            lost_forks
-                .iter()
-                .filter(|_| has_older)
-                .for_each(|fork| _ = pending.entry(*fork).or_default());
-            for damage in self.with_owners(std::mem::take(&mut pending), connections) {
-                let plan = online::plan(self, &damage, &mut rebuild)?;
-                if has_older && (plan.lacks_intact_copy() || lost_forks.contains(&damage.fork)) {
-                    pending.insert(damage.fork, damage.suspects);
-                } else {
-                    self.repair(&damage, plan, &mut rebuild, connections, progress)?;
+                    // An older backup needs the same WAL and more, so it helps only if the fault is this backup's.
+                    if ![Refusal::OtherHistory, Refusal::NoIntactCopy].contains(&found) {
+                        break;
+                    }
                 }
             }
-            if pending.is_empty() {
-                break;
+            if last_usable.is_some() && pending.is_empty() {
+                return Ok(());
             }
         }
-        progress.unsearched = is_searching.then_some(refusal);
+        match last_usable {
+            // No older backup has helped, so the forks that were put off get what this one can give.
+            Some(backup) => {
+                let round = Round { backup, is_first: false, has_older: false };
+                let Err(found) =
+                    self.repair_from(round, &mut pending, replayer, connections, progress)?
+                else {
+                    return Ok(());
+                };
+                progress.unsearched = Some(found);
+                refusal = found;
+            }
+            None => progress.unsearched = Some(refusal),
+        }
         for damage in self.with_owners(pending, connections) {
             let plan = Plan::new(self, &damage, Err(refusal))?;
-            self.repair(&damage, plan, &mut Err(refusal), connections, progress)?;
+            apply::run(self, &damage, plan, &mut Err(refusal), connections, progress)?;
         }
         Ok(())
+    }
+
+    /// Repairs the pending forks from one backup. Those for which an older backup may do better stay pending.
+    fn repair_from(
+        &'a self,
+        Round { backup, is_first, has_older }: Round<'a>,
+        pending: &mut AllSuspects,
+        replayer: &mut Replayer<'a>,
+        connections: &mut Connections<'_>,
+        progress: &mut Progress,
+    ) -> Attempt<()> {
+        let _lease = self.repository.lease(&[backup.id], &*self.context.observer);
+        let mut rebuild =
+            match self.rebuild_from(backup, (pending, is_first), connections, replayer) {
+                Err(error) if error.is_damage() => {
+                    self.context.observer.warn(&error.to_string());
+                    return Ok(Err(Refusal::NoIntactCopy));
+                }
+                Ok(Err(refusal)) => return Ok(Err(refusal)),
+                rebuild => rebuild?,
+            };
+        // Only an earlier backup shows what became of the pages that this one already lacked.
+        let lost_files = backup.corrupt_files.iter().filter(|it| it.is_lost);
+        let lost_files = lost_files.filter_map(|it| RelationFile::parse(&it.path.0));
+        let mut put_off = HashSet::<RelationFork>::from_iter(
+            lost_files.filter(|it| self.selected.includes(*it)).map(RelationFork::of),
+        );
+        if progress.forks.is_empty() && pending.values().all(|it| it.reported.is_empty()) {
+            put_off.extend(self.named_forks_with_holes());
+        }
+        put_off.retain(|_| has_older);
+        put_off.iter().for_each(|fork| _ = pending.entry(*fork).or_default());
+        for damage in self.with_owners(std::mem::take(pending), connections) {
+            let plan = online::plan(self, &damage, &mut rebuild)?;
+            if (has_older && plan.lacks_intact_copy()) || put_off.contains(&damage.fork) {
+                pending.insert(damage.fork, damage.suspects);
+            } else {
+                apply::run(self, &damage, plan, &mut rebuild, connections, progress)?;
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    /// The relations that the user named and that have a page of zeros before one that is not. If the page was
+    /// written and lost between two backups, only the WAL before the newer one shows that. Such pages are mostly
+    /// harmless, so that WAL is read only when nothing else explains why the relation was named.
+    fn named_forks_with_holes(&self) -> impl Iterator<Item = RelationFork> {
+        let named = self.selected.storage.iter().flatten();
+        named.map(|&relation| RelationFork { relation, fork: Fork::Main }).filter(|&fork| {
+            let length =
+                self.observed_files.blocks_of(fork.relation, self.cluster.control.segment_blocks);
+            let zeros = zero_or_missing(self, fork, length);
+            zeros.min().is_some_and(|first| zeros.len() < u64::from(length - first))
+        })
     }
 
     /// Reads the WAL since a backup, and adds the suspects that it shows to `pending`. Their records have passed by
@@ -310,82 +293,5 @@ impl<'a> Job<'a> {
             suspects,
         };
         all.into_iter().map(with_owner).collect()
-    }
-
-    /// Carries out the plan for one fork, reads the pages back, and adds the outcome to `progress`.
-    fn repair(
-        &self,
-        damage: &Damage,
-        mut plan: Plan,
-        rebuild: &mut RebuildOrRefusal<'_, '_>,
-        connections: &mut Connections<'_>,
-        progress: &mut Progress,
-    ) -> Result<()> {
-        let Damage { fork, owner, .. } = damage;
-        let mut report = ForkReport {
-            owner: owner.clone(),
-            fork: fork.fork,
-            path: self.files.path_of(fork.segment(0)),
-            backup: rebuild.as_ref().ok().map(|it| it.backup.id),
-            blocks: BTreeMap::new(),
-            is_length_restored: false,
-            needs_reindex: false,
-            rows_until: None,
-        };
-        if !self.options.dry_run {
-            match if plan.has_work() { connections.session()? } else { None } {
-                Some(session) => {
-                    plan = online::apply(self, (session, progress), damage, rebuild, &mut report)?
-                }
-                None => {
-                    progress.prepare(self, *fork, &plan)?;
-                    offline::apply(self, *fork, &plan, pages_of(rebuild))?;
-                }
-            }
-            progress.prepare(
-                self,
-                *fork,
-                &Plan { needs_reindex: plan.needs_reindex, ..Plan::default() },
-            )?;
-        }
-        for (block, replacement) in plan.replacements {
-            report.blocks.entry(replacement.outcome()).or_default().insert(block);
-        }
-        report.is_length_restored |= !plan.short_files.is_empty();
-        if !self.options.dry_run {
-            self.read_back(*fork, &mut report)?;
-        }
-        plan.left
-            .into_iter()
-            .for_each(|(outcome, blocks)| *report.blocks.entry(outcome).or_default() |= blocks);
-        (report.needs_reindex, report.rows_until) = (plan.needs_reindex, plan.rows_until);
-        progress
-            .forks
-            .extend((!report.blocks.is_empty() || report.is_length_restored).then_some(report));
-        Ok(())
-    }
-
-    fn read_back(&self, fork: RelationFork, report: &mut ForkReport) -> Result<()> {
-        let mut bad = RoaringBitmap::new();
-        for (_, blocks) in report.blocks.iter_mut().filter(|(outcome, _)| outcome.is_repair()) {
-            for block in blocks.iter() {
-                let mut reads = 0;
-                while matches!(
-                    self.files.read(fork, block)?,
-                    DiskPage::Bad(_) | DiskPage::Partial(_)
-                ) {
-                    reads += 1;
-                    if reads == READS_BACK {
-                        bad.insert(block);
-                        break;
-                    }
-                    self.context.interrupt().sleep(Duration::from_millis(5))?;
-                }
-            }
-            *blocks -= &bad;
-        }
-        *report.blocks.entry(Outcome::Refused(Refusal::NotKept)).or_default() |= bad;
-        report.blocks.retain(|_, blocks| !blocks.is_empty());
-        Ok(())
     }
 }

@@ -10,8 +10,9 @@ use pgformat::Lsn;
 use procfs::process::FDTarget;
 use quietio::{Error, Result, Wait};
 
-use super::job::{Job, Progress};
+use super::job::Job;
 use super::plan::{Damage, Plan, Rebuilt, Replacement};
+use super::progress::Progress;
 use super::rebuild::Rebuild;
 use super::{ForkReport, Outcome, Refusal, offline};
 
@@ -140,11 +141,12 @@ fn put_back(
                 new_files.push(short.file);
             }
         }
-        if job.is_standby {
-            lock.reopen_files(None)?;
-        }
         plan.short_files.clear();
         report.is_length_restored = true;
+    }
+    // Replay may know a length from before the file was lengthened, by this run or by one that was killed.
+    if job.is_standby && (report.is_length_restored || !plan.lost.is_empty()) {
+        lock.reopen_files(None)?;
     }
     let (mut repaired, replacements) = (Vec::new(), Vec::from_iter(plan.replacements.clone()));
     for batch in replacements.chunks(PAGES_PER_QUERY) {

@@ -14,7 +14,7 @@ use super::files::{DiskPage, ShortFile};
 use super::job::Job;
 use super::rebuild::{ForkVersions, Pages, Source, Version};
 use super::survey::{ForkHistory, Survey};
-use super::{Outcome, Refusal};
+use super::{Outcome, Refusal, maps};
 
 /// The rebuilt pages, or why there are none.
 pub(super) type Rebuilt<'p, 'a, 'r> = std::result::Result<&'p Pages<'a, 'r>, Refusal>;
@@ -28,7 +28,7 @@ pub(super) struct Damage {
 #[derive(Clone, Copy)]
 pub(super) enum Replacement {
     Rebuilt(Version),
-    EmptyMapPage,
+    MapPage,
     /// The page cannot be rebuilt, but a running server may have it in shared buffers.
     OnlyFromBuffers(Refusal),
 }
@@ -52,7 +52,7 @@ impl Replacement {
         match self {
             Replacement::Rebuilt(Version { source: Source::Backup, .. }) => Outcome::FromBackup,
             Replacement::Rebuilt(Version { source: Source::Wal(_), .. }) => Outcome::FromWal,
-            Replacement::Rebuilt(_) | Replacement::EmptyMapPage => Outcome::Reset,
+            Replacement::Rebuilt(_) | Replacement::MapPage => Outcome::Reset,
             Replacement::OnlyFromBuffers(refusal) => Outcome::Refused(refusal),
         }
     }
@@ -64,7 +64,6 @@ impl Replacement {
         fork: RelationFork,
         block: u32,
     ) -> Result<Option<Vec<u8>>> {
-        let control = &job.cluster.control;
         Ok(match self {
             Replacement::Rebuilt(version) => {
                 let pages =
@@ -77,12 +76,7 @@ impl Replacement {
                     )?
                     .ok()
             }
-            // `PageInit` makes an empty page of either map.
-            Replacement::EmptyMapPage => Some(page::empty_heap_page(
-                control.block_size as u16,
-                block,
-                control.data_checksums,
-            )),
+            Replacement::MapPage => Some(maps::new_page(job, fork, block)?),
             Replacement::OnlyFromBuffers(_) => None,
         })
     }
@@ -170,22 +164,21 @@ impl Plan {
     fn refuse_damaged(&mut self, job: &Job<'_>, damage: &Damage, refusal: Refusal) -> Result<()> {
         for block in &damage.suspects.reported {
             match job.files.read(damage.fork, block)? {
-                DiskPage::Intact => {}
+                DiskPage::Intact(_) => {}
                 on_disk => self.refuse_to_rebuild(job, block, &on_disk, refusal),
             }
         }
         Ok(())
     }
 
-    /// A map with an empty page is right: it claims no free space, and no page as all-visible.
     fn reset_map(&mut self, job: &Job<'_>, Damage { fork, suspects, .. }: &Damage) -> Result<()> {
         for block in &suspects.reported {
             match job.files.read(*fork, block)? {
                 DiskPage::Missing | DiskPage::Zeros => continue,
                 DiskPage::Partial(_) => self.short_files = job.files.short_files(*fork, block + 1),
-                DiskPage::Bad(_) | DiskPage::Intact => {}
+                DiskPage::Bad(_) | DiskPage::Intact(_) => {}
             }
-            self.replacements.insert(block, Replacement::EmptyMapPage);
+            self.replacements.insert(block, Replacement::MapPage);
         }
         Ok(())
     }
@@ -211,7 +204,7 @@ impl Plan {
             let is_bad = matches!(on_disk, DiskPage::Bad(_) | DiskPage::Partial(_));
             let is_missing = matches!(on_disk, DiskPage::Missing | DiskPage::Partial(_));
             match version.source {
-                _ if on_disk == DiskPage::Intact => continue,
+                _ if matches!(on_disk, DiskPage::Intact(_)) => continue,
                 Source::Unused if !is_bad => continue,
                 Source::Wal(lsn)
                     if lsn > job.flushed_lsn && job.recovery_will_overwrite(&on_disk) =>
@@ -234,7 +227,10 @@ impl Plan {
             };
             if page::is_zeros(&bytes) && !is_bad {
                 continue;
-            } else if page::is_heap(&bytes) && !self.add_xids(&bytes, damage, &pages.survey) {
+            } else if page::is_heap(&bytes)
+                && !version.is_behind
+                && !self.add_xids(&bytes, damage, &pages.survey)
+            {
                 self.refuse(block, Refusal::VacuumedPast);
                 must_stay_short =
                     must_stay_short.or((is_missing && is_bad).then_some(Refusal::VacuumedPast));
@@ -268,7 +264,7 @@ impl Plan {
             return Ok(());
         }
         // A standby changes no index by itself, and a server that cannot open a relation acts on none of its pages.
-        if job.is_standby || has_vanished || fork.fork != Fork::Main {
+        if job.was_always_standby || has_vanished || fork.fork != Fork::Main {
             return Ok(());
         }
         self.needs_reindex = has_lost_rows;
@@ -296,7 +292,10 @@ impl Plan {
                         }
                     };
                     // A backup that ran during the reuse may have the later page.
-                    if !was_in_use || page::lsn(&bytes) > discarded.lsn {
+                    if !was_in_use
+                        || page::lsn(&bytes) > discarded.lsn
+                        || discarded.is_by_writer_of(&bytes)
+                    {
                         continue;
                     }
                     self.offer_rows_until(discarded.xl_prev);

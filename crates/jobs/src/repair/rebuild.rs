@@ -29,6 +29,7 @@ pub(super) struct Rebuild<'a, 'r> {
 /// The state of the suspect pages at the last WAL record that was read.
 pub(super) struct Pages<'a, 'r> {
     job: &'a Job<'a>,
+    backup_end: Lsn,
     pub survey: Survey,
     replayer: &'r mut Replayer<'a>,
     /// Sorted by fork.
@@ -71,8 +72,16 @@ impl<'a, 'r> Rebuild<'a, 'r> {
             names.into_iter().for_each(|name| by_name.entry(name).or_default().push(index));
         }
         let survey = Survey::new(job.cluster.major, job.flushed_lsn, numbers);
-        let mut pages =
-            Pages { job, survey, replayer, forks, by_name, gist_lsns: Vec::new(), failure: None };
+        let mut pages = Pages {
+            job,
+            backup_end: backup.wal_ends().1.end,
+            survey,
+            replayer,
+            forks,
+            by_name,
+            gist_lsns: Vec::new(),
+            failure: None,
+        };
         pages.read_backup(backup)?;
         let mut rebuild = match WalSource::new(job, backup, |record| pages.add(record))? {
             Ok(wal) => Rebuild { backup, wal, pages },
@@ -156,8 +165,18 @@ impl Pages<'_, '_> {
         match record.blocks().first() {
             None => self.add_limits(record),
             Some(first) if record.is_known() => {
+                // With ignore_checksum_failure, a read of a corrupt page logs such an image of it. Within a backup,
+                // though, the image may be needed to replace a torn page.
+                let is_optional = record.is_fpi_for_hint()
+                    && (self.backup_end..self.job.recovery_start()).contains(&record.lsn)
+                    && self.survey.last_unknown_record.is_none();
                 for &index in self.by_name.get(&first.relation).into_iter().flatten() {
-                    match self.forks[index].apply(record, self.job.target_lsn, self.replayer) {
+                    match self.forks[index].apply(
+                        record,
+                        is_optional,
+                        self.job.target_lsn,
+                        self.replayer,
+                    ) {
                         Ok(queued) => self
                             .gist_lsns
                             .extend(queued.filter(|_| record.is_gist()).zip(Some(record.end))),

@@ -4,15 +4,15 @@
 //! up. REINDEX gives an index new storage, so the file becomes void whoever rebuilds the index.
 
 use std::path::Path;
-use std::time::Duration;
 
 use cluster::{Catalog, Relation};
 use integrity::{CheckedCluster, ServerConnection};
 use pgformat::relation::{Fork, RelFileLocator, RelationFile};
 use quietio::{Observer, Result, Wait};
 
-use super::IndexReport;
 use super::files::{DataFiles, REPAIR_FOLDER};
+use super::job::Job;
+use super::{ForkReport, IndexReport};
 
 const PREFIX: &str = "reindex-";
 
@@ -83,17 +83,35 @@ pub(crate) fn warn_of_pending(
     }
 }
 
-/// Rebuilds the marked indexes if the server is running, and reports them. A dry run, which has marked nothing,
-/// gives the relations that it would have marked as `unmarked`.
+/// Reports the marked indexes among the selected relations, and rebuilds them if the server is a running primary.
+/// `forks` is what this repair has done.
 pub(super) fn run(
-    (cluster, files): (&CheckedCluster, &DataFiles),
+    job: &Job<'_>,
     connection: &mut Option<ServerConnection>,
-    unmarked: Option<Vec<RelFileLocator>>,
-    lock_timeout: Duration,
+    forks: &[ForkReport],
 ) -> Result<Vec<IndexReport>> {
-    let (mut catalog, is_dry_run) = (cluster.catalog(connection), unmarked.is_some());
+    let (Job { cluster, files, options, .. }, is_dry_run) = (job, job.options.dry_run);
+    let storage_of =
+        |fork: &ForkReport| RelationFile::parse(fork.path.as_bytes()).map(|file| file.relation);
+    let first_file = |relation| RelationFile { relation, fork: Fork::Main, segment: 0 };
+    // An index that is built while rows are missing would let their keys be inserted again.
+    let with_missing_rows = Vec::from_iter(
+        forks.iter().filter(|it| it.refusals().next().is_some()).filter_map(storage_of),
+    );
+    let mut catalog = cluster.catalog(connection);
+    let mut must_wait = Vec::new();
+    for &storage in &with_missing_rows {
+        let indexes = indexes_of(cluster, storage, &mut catalog).unwrap_or_default().0.into_iter();
+        must_wait.extend(indexes.map(|it| it.storage).filter(|it| *it != storage));
+    }
+    // A dry run has marked nothing.
+    let unmarked = forks.iter().filter(|it| is_dry_run && it.needs_reindex).filter_map(storage_of);
     let mut pending: Vec<(RelFileLocator, Option<Relation>)> = Vec::new();
-    for storage in marked(cluster).into_iter().chain(unmarked.into_iter().flatten()) {
+    for storage in marked(cluster)
+        .into_iter()
+        .filter(|&it| job.selected.includes(first_file(it)))
+        .chain(unmarked)
+    {
         let Some((indexes, is_current)) = indexes_of(cluster, storage, &mut catalog) else {
             pending.push((storage, None));
             continue;
@@ -112,9 +130,11 @@ pub(super) fn run(
             if storage.database == 0 { it.may_connect } else { it.oid == storage.database }
         });
         let rebuilt = match (connection.as_ref(), database, &index) {
-            (Some(ServerConnection { server, .. }), Some(database), Some(index)) if !is_dry_run => {
+            (Some(ServerConnection { server, .. }), Some(database), Some(index))
+                if !is_dry_run && !job.is_standby && !must_wait.contains(&storage) =>
+            {
                 let _wait = Wait::begin(format!("REINDEX of {}", index.qualified_name()));
-                Some(server.reindex(database, index.oid, lock_timeout))
+                Some(server.reindex(database, index.oid, options.lock_timeout))
             }
             _ => None,
         };
@@ -125,7 +145,7 @@ pub(super) fn run(
         IndexReport {
             database: database.map(cluster::Database::shown_name),
             statement: index.map(|it| it.statement("REINDEX INDEX")),
-            path: files.path_of(RelationFile { relation: storage, fork: Fork::Main, segment: 0 }),
+            path: files.path_of(first_file(storage)),
             is_rebuilt,
             error: rebuilt
                 .and_then(std::result::Result::err)

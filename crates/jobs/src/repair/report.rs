@@ -41,7 +41,9 @@ pub enum Refusal {
     MissingDirectory,
     #[display("the WAL has records of an extension's own kind, which may have changed the page")]
     UnknownRecord,
-    #[display("no backup has the page intact, and the WAL has no later image of it")]
+    #[display(
+        "the page is intact in no backup that the WAL leads on from, and the WAL has no image of it"
+    )]
     NoIntactCopy,
     #[display(
         "the page's LSN is beyond the end of the WAL, so the page may have changes that nothing else has"
@@ -73,7 +75,7 @@ pub enum Outcome {
     /// Rebuilt from a full-page image, or from the record that initialized the page, and the WAL since.
     FromWal,
     FromBuffers,
-    /// Made empty: a page of a free space map or visibility map, or one that was never used.
+    /// Made anew: a page of a free space map or visibility map, or one that was never used.
     Reset,
     /// The page is torn or damaged, and crash recovery will overwrite it.
     LeftToRecovery,
@@ -135,6 +137,7 @@ pub struct IndexReport {
 
 pub struct Report {
     pub state: ClusterState,
+    pub is_standby: bool,
     pub data_directory: PathBuf,
     pub forks: Vec<ForkReport>,
     pub indexes: Vec<IndexReport>,

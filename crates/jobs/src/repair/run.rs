@@ -8,14 +8,15 @@ use pgformat::catalog::{
     DatabaseRelationId, IndexRelationId, InheritsRelationId, NamespaceRelationId,
     RelationRelationId,
 };
-use pgformat::relation::RelationFile;
+use pgformat::label::BackupLabel;
 use pgformat::{Lsn, control};
 use quietio::{Error, Result};
 use repo::{Repository, RunKind, RunRecord};
 
 use super::damage::Suspects;
 use super::files::{DataFiles, REPAIR_FOLDER};
-use super::job::{Connections, Job, Progress};
+use super::job::{Connections, Job};
+use super::progress::Progress;
 use super::{ForkReport, Options, Refusal, Report, alarms, offline, reindex};
 use crate::{JobContext, Measured, check};
 
@@ -98,6 +99,14 @@ fn repair(
         };
         let consistent_lsn =
             control::consistent_lsn(&cluster.control_bytes).unwrap_or(*flushed_lsn);
+        let is_standby = match cluster.state {
+            ClusterState::Primary | ClusterState::Standby => cluster.state == ClusterState::Standby,
+            ClusterState::Stopped | ClusterState::Crashed => {
+                files.directory.join("standby.signal").exists()
+            }
+        };
+        let first_label = cluster.directory().read("backup_label.old".as_ref()).ok();
+        let first_label = first_label.and_then(|it| BackupLabel::parse(&it).ok());
         let job = Job {
             context,
             repository,
@@ -106,14 +115,8 @@ fn repair(
             ancestors: cluster.ancestor_backups(repository, timeline)?,
             selected,
             observed_files,
-            is_standby: match cluster.state {
-                ClusterState::Primary | ClusterState::Standby => {
-                    cluster.state == ClusterState::Standby
-                }
-                ClusterState::Stopped | ClusterState::Crashed => {
-                    files.directory.join("standby.signal").exists()
-                }
-            },
+            is_standby,
+            was_always_standby: is_standby && first_label.is_some_and(|it| it.timeline == timeline),
             flushed_lsn: *flushed_lsn,
             target_lsn: if connection.is_some() { Lsn(u64::MAX) } else { consistent_lsn },
             wal_limit: if cluster.state == ClusterState::Stopped {
@@ -138,21 +141,11 @@ fn repair(
             progress.forks.retain(ForkReport::has_repairs);
             continue;
         }
-        let unmarked = progress
-            .forks
-            .iter()
-            .filter(|it| it.needs_reindex)
-            .filter_map(|it| RelationFile::parse(it.path.as_bytes()));
-        let unmarked = options.dry_run.then(|| unmarked.map(|file| file.relation).collect());
-        let indexes = match job.is_standby {
-            true => Vec::new(),
-            false => {
-                reindex::run((cluster, &job.files), connection, unmarked, options.lock_timeout)?
-            }
-        };
+        let indexes = reindex::run(&job, connection, &progress.forks)?;
         context.interrupt().check()?;
         let report = Report {
             state: cluster.state,
+            is_standby,
             indexes,
             saved_in: progress
                 .has_saved

@@ -138,7 +138,7 @@ fn summary(report: &Report, is_dry_run: bool, seconds: f64, repo: &str) -> Vec<S
                 .then(|| "  a missing or short file: given its length again".into()),
         );
         lines.extend(fork.blocks.keys().map(|outcome| outcome_line(fork, outcome)));
-        lines.extend(advice(fork, report.state, repo));
+        lines.extend(advice(fork, report.is_standby, repo));
     }
     if !report.indexes.is_empty() {
         lines.extend([
@@ -147,8 +147,12 @@ fn summary(report: &Report, is_dry_run: bool, seconds: f64, repo: &str) -> Vec<S
         ]);
         lines.extend(report.indexes.iter().map(index_line));
     }
-    if pending > 0 && !is_dry_run && report.state != ClusterState::Primary {
-        lines.push("Start the server and run `pgquiet repair` again, which rebuilds them; or run those statements.".into());
+    if pending > 0 && !is_dry_run {
+        lines.push(match report.state {
+            _ if report.is_standby => "This server may have been the primary while the pages were lost, so run those statements on the primary.",
+            ClusterState::Primary => "Deal with the refusals and errors above, and then run `pgquiet repair` again.",
+            _ => "Start the server and run `pgquiet repair` again, which rebuilds them; or run those statements.",
+        }.into());
     }
     if report.has_corrupt_backup && !is_dry_run && !report.is_damage_left() {
         lines.extend([
@@ -180,7 +184,7 @@ fn outcome_line(fork: &ForkReport, outcome: &Outcome) -> String {
         Outcome::FromBuffers => {
             format!("  {blocks}: written from the server's copy in shared buffers")
         }
-        Outcome::Reset => format!("  {blocks}: reset to empty, which loses no rows"),
+        Outcome::Reset => format!("  {blocks}: reset, which loses no rows"),
         Outcome::LeftToRecovery => {
             format!("  {blocks}: left to crash recovery, which overwrites such pages")
         }
@@ -205,7 +209,7 @@ fn index_line(
 }
 
 /// Says what else can be done about the pages that were refused.
-fn advice(fork: &ForkReport, state: ClusterState, repo: &str) -> Vec<String> {
+fn advice(fork: &ForkReport, is_standby: bool, repo: &str) -> Vec<String> {
     let Some(refusal) = fork.refusals().next() else { return Vec::new() };
     let (relation, table) = (fork.owner.relation.as_ref(), table_of(&fork.owner));
     let with_sql = |text: &str, statement: Option<String>| {
@@ -233,7 +237,7 @@ fn advice(fork: &ForkReport, state: ClusterState, repo: &str) -> Vec<String> {
             lines.extend(with_sql(rewrite, table.map(|it| it.statement("VACUUM FULL"))));
             return lines;
         }
-        _ if state == ClusterState::Standby => {
+        _ if is_standby => {
             "Check the primary too. If it is undamaged, rebuild this standby from it."
         }
         _ if relation.is_some_and(|it| it.kind == b'i') => {

@@ -8,8 +8,8 @@ use testkit::{Cluster, MAJORS, NEWEST_MAJOR, Run};
 
 use crate::harness::{
     Damage, Method, PAGE_BYTES, Repo, add_tablespace, archive_all, assert_equals_twin,
-    assert_has_finding, assert_no_corruption, check, fingerprint, id_of, outcomes, pgquiet_as_root,
-    recover, run_printed,
+    assert_has_finding, assert_no_corruption, check, fingerprint, flip_bit, follow, id_of,
+    outcomes, pgquiet_as_root, recover, run_printed,
 };
 
 fn repaired(repo: &Repo, server: &Cluster) -> Value {
@@ -237,4 +237,115 @@ fn a_standby_without_checksums_is_repaired_at_its_own_position() {
     standby.sql("SELECT pg_wal_replay_resume()");
     standby.catch_up_with(&primary);
     assert_equals_twin(&standby);
+}
+
+#[test]
+fn a_former_primary_has_the_indexes_of_its_lost_page_rebuilt_on_the_new_one() {
+    let repo = Repo::new();
+    let mut old = repo.primary_with_twins(|it| it.setting("wal_keep_size", "64MB"));
+    let (new, path) = (old.standby(), old.relation_path("items"));
+    old.stop();
+    Damage::Zeroed.inflict(&path, 0);
+    new.promote();
+    fs::write(old.data_dir().join("standby.signal"), "").unwrap();
+    old.start();
+    follow(&old, &new);
+    old.restart();
+    repo.repair(&old)
+        .exits(3)
+        .assert_stdout_has(&["REINDEX INDEX public.items_pkey", "on the primary"]);
+    new.sql("REINDEX TABLE items");
+    old.catch_up_with(&new);
+    repo.repair(&old).succeeds();
+    assert_equals_twin(&old);
+}
+
+#[test]
+fn a_standby_whose_file_a_killed_repair_lengthened_goes_on_replaying() {
+    let repo = Repo::new();
+    let primary = repo.primary_with_twins(|it| it);
+    let mut standby = primary.standby();
+    let path = standby.relation_path("items");
+    let length = fs::metadata(&path).unwrap().len();
+    standby.restart();
+    Damage::Shortened.inflict(&path, 10);
+    // Replay now remembers the short length.
+    primary.sql("CALL change('delete', 1, 1)");
+    standby.catch_up_with(&primary);
+    fs::File::options().write(true).open(&path).unwrap().set_len(length).unwrap();
+    repo.repair(&standby).succeeds();
+    primary.sql("CALL change('delete', 1900, 50)");
+    standby.catch_up_with(&primary);
+    assert_equals_twin(&standby);
+}
+
+#[test]
+fn a_page_that_was_read_despite_its_checksum_is_rebuilt_without_that_copy() {
+    let repo = Repo::new();
+    let mut primary = repo.primary_with_twins(|it| it);
+    primary.sql("CREATE TABLE words AS SELECT text 'xxxxxxx' AS word");
+    let path = primary.relation_path("words");
+    primary.stop();
+    flip_bit(&path, PAGE_BYTES - 2);
+    primary.start();
+    assert_ne!(
+        primary.sql("SET ignore_checksum_failure = on; SELECT word::bytea FROM words"),
+        "\\x78787878787878"
+    );
+    repo.repair(&primary).succeeds();
+    assert_eq!(primary.sql("TABLE words"), "xxxxxxx");
+}
+
+#[test]
+fn a_visibility_map_that_was_replaced_in_a_stopped_primary_stays_right_on_its_standby() {
+    let repo = Repo::new();
+    let mut primary = repo.primary_with_twins(|it| it);
+    primary
+        .sql("CREATE EXTENSION pg_visibility; VACUUM FREEZE items; CALL change('delete', 1000, 1)");
+    let (standby, map) =
+        (primary.standby(), primary.relation_path("items").display().to_string() + "_vm");
+    let bits = "SELECT string_agg(it::text, '') FROM pg_visibility_map('items') AS it";
+    let before = primary.sql(bits);
+    primary.stop();
+    Damage::BadHeader.inflict(map.as_ref(), 0);
+    assert_eq!(outcomes(&repaired(&repo, &primary)), ["reset [[0,0]]"]);
+    primary.start();
+    assert_eq!(primary.sql(bits), before);
+    primary.sql("SELECT FROM items WHERE id = 5 FOR UPDATE; CHECKPOINT");
+    standby.catch_up_with(&primary);
+    assert_eq!(standby.sql("SELECT count(*) FROM pg_check_frozen('items')"), "0");
+}
+
+#[test]
+fn a_page_that_came_and_went_between_two_backups_is_found_in_a_named_relation() {
+    let repo = Repo::new();
+    let mut primary = repo.primary_with_twins(|it| it);
+    let path = primary.relation_path("items");
+    let block = fs::metadata(&path).unwrap().len() / PAGE_BYTES + 1;
+    primary.sql("CALL change('insert', 0, 500)");
+    primary.stop();
+    Damage::Zeroed.inflict(&path, block);
+    primary.start();
+    repo.backup(&primary).succeeds();
+    assert_eq!(repo.repair(&primary).option("--relation", "items").json()["repaired_pages"], 1);
+    assert_equals_twin(&primary);
+}
+
+#[test]
+fn a_table_that_its_own_transaction_empties_after_a_backup_has_lost_nothing() {
+    let repo = Repo::new();
+    let primary = repo.primary_with_twins(|it| it);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            primary.sql(
+                "BEGIN; CREATE TABLE staged AS SELECT generate_series(1, 1000) AS id;
+                 DO $$ BEGIN WHILE NOT EXISTS (SELECT FROM twin WHERE id = 0) LOOP PERFORM pg_sleep(0.01); END LOOP; END $$;
+                 TRUNCATE staged; INSERT INTO staged VALUES (1); COMMIT",
+            )
+        });
+        primary.wait_for("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
+        repo.backup(&primary).succeeds();
+        primary.sql("INSERT INTO twin VALUES (0)");
+    });
+    repo.repair(&primary).succeeds().assert_stdout_has(&["No damage found"]);
 }

@@ -220,7 +220,11 @@ impl Testbed {
             self.count(format!("refused: {refusal}"));
             self.primary.sql("TRUNCATE items; INSERT INTO items SELECT * FROM twin");
         } else if report["damage_left"] == true {
-            self.count("repaired, with indexes left to a second run".into());
+            self.count("repaired, with indexes left to a second step".into());
+            for index in report["indexes"].as_array().unwrap().iter().filter(|_| is_standby) {
+                self.primary.sql(index["sql"].as_str().unwrap());
+                self.standby.catch_up_with(&self.primary);
+            }
             let second = self.repair(is_standby, false);
             assert!(
                 second["damage_left"] == false

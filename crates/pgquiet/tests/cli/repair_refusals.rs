@@ -181,3 +181,44 @@ fn a_running_server_needs_the_extension_a_superuser_and_the_lock() {
     assert_eq!(primary.sql("SELECT obj_description('items'::regclass)"), "pending");
     assert_equals_twin(&primary);
 }
+
+#[test]
+fn a_gap_before_the_newest_backup_hides_no_reuse_and_costs_no_other_page() {
+    let repo = Repo::new();
+    let mut primary = repo.primary_with_twins(|it| it);
+    primary
+        .sql("CREATE TABLE numbers (id int); INSERT INTO numbers SELECT generate_series(1, 678)");
+    repo.backup(&primary).succeeds();
+    let (path, lost) = (primary.relation_path("numbers"), switch_segment(&primary));
+    primary.stop();
+    Damage::Zeroed.inflict(&path, 2);
+    primary.start();
+    repo.backup(&primary).exits(3);
+    primary.sql("INSERT INTO numbers VALUES (0)");
+    archive_all(&primary);
+    primary.stop();
+    fs::remove_file(repo.archived(&lost)).unwrap();
+    Damage::FlippedBit.inflict(&path, 0);
+    assert_eq!(
+        outcomes(&repo.repair(&primary).arg("--json").exits(3).json()),
+        ["from_backup [[0,0]]", "no_intact_copy [[2,2]]"]
+    );
+}
+
+#[test]
+fn no_index_is_rebuilt_while_its_table_still_lacks_rows() {
+    let repo = Repo::new();
+    let mut primary = repo.primary_with_twins(|it| it.setting("max_prepared_transactions", "1"));
+    primary.sql("BEGIN; LOCK items IN ACCESS SHARE MODE; PREPARE TRANSACTION 'holds the lock'");
+    let path = primary.relation_path("items");
+    primary.restart();
+    Damage::Shortened.inflict(&path, 10);
+    repo.repair(&primary)
+        .arg("--lock-timeout=1s")
+        .exits(3)
+        .assert_stdout_has(&["--lock-timeout", "STILL TO DO"]);
+    assert!(primary.try_sql("INSERT INTO items VALUES (1999)").is_err());
+    primary.sql("COMMIT PREPARED 'holds the lock'");
+    repo.repair(&primary).succeeds();
+    assert_equals_twin(&primary);
+}

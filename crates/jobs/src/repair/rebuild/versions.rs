@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use pgformat::Lsn;
 use pgformat::relation::RelFileLocator;
 use pgformat::wal::{BlockReference, Record};
+use pgformat::{Lsn, catalog};
 use quietio::Result;
 
 use crate::repair::Refusal;
@@ -49,6 +49,18 @@ pub(in crate::repair) struct DiscardedVersion {
     /// The WAL record before the one that discarded the page.
     pub xl_prev: Lsn,
     pub lsn: Lsn,
+    /// The transaction that discarded the page, if it emptied the whole relation.
+    emptied_by: Option<u32>,
+}
+
+impl DiscardedVersion {
+    /// Whether the transaction that wrote a row of this heap page also emptied the relation, as a TRUNCATE of a new
+    /// table does. VACUUM's transaction is newer than every row that it finds.
+    pub fn is_by_writer_of(&self, page: &[u8]) -> bool {
+        self.emptied_by.is_some_and(|xid| {
+            catalog::unfrozen_ids(page).0.iter().any(|&it| !catalog::precedes(it, xid))
+        })
+    }
 }
 
 pub(in crate::repair) struct ForkVersions {
@@ -100,10 +112,12 @@ impl ForkVersions {
     }
 
     /// Queues the record for replay if it changes a suspect page, and returns the scratch server's LSN for it. A
-    /// record that ends after `target` is applied only to a page that another such record has overwritten.
+    /// record that ends after `target` is applied only to a page that another such record has overwritten. One that
+    /// `is_optional` is applied only to a page that cannot be rebuilt without it.
     pub fn apply(
         &mut self,
         record: &Record<'_>,
+        is_optional: bool,
         target: Lsn,
         replayer: &mut Replayer<'_>,
     ) -> Result<Option<Lsn>> {
@@ -120,6 +134,7 @@ impl ForkVersions {
                 self.discarded.push(version.discard(block.block, Refusal::Reused, record));
             }
             match version.source {
+                Source::Backup | Source::Wal(_) if is_optional => continue,
                 _ if block.replaces_page => {
                     (version.source, version.is_behind) = (Source::Wal(record.end), false)
                 }
@@ -170,6 +185,17 @@ impl Version {
     fn discard(&mut self, block: u32, cause: Refusal, record: &Record<'_>) -> DiscardedVersion {
         let version =
             std::mem::replace(self, Version { number: self.number + 1, ..Version::default() });
-        DiscardedVersion { block, version, cause, xl_prev: record.xl_prev, lsn: record.lsn }
+        let emptied_by = record
+            .truncation()
+            .filter(|&(_, length)| length == 0 && record.xl_xid != 0)
+            .map(|_| record.xl_xid);
+        DiscardedVersion {
+            block,
+            version,
+            cause,
+            xl_prev: record.xl_prev,
+            lsn: record.lsn,
+            emptied_by,
+        }
     }
 }
