@@ -164,21 +164,18 @@ fn a_running_server_needs_the_extension_a_superuser_and_the_lock() {
     primary.sql("COMMIT PREPARED 'holds the lock'");
     assert_eq!(outcomes(&impatient().exits(0).json()), ["from_backup [[7,7]]"]);
 
-    // A transaction keeps no lock on a catalog that it has changed.
-    primary.sql("BEGIN; COMMENT ON TABLE items IS 'pending'; PREPARE TRANSACTION 'has a comment'");
-    let block =
-        primary.sql("SELECT pg_relation_size('pg_description') / 8192 - 1").parse().unwrap();
-    let pg_description = primary.relation_path("pg_description");
-    primary.restart();
-    Damage::FlippedBit.inflict(&pg_description, block);
-    let impatient = || repo.repair(&primary).args(&["--lock-timeout=1s", "--json"]);
-    assert_eq!(
-        outcomes(&impatient().exits(3).json()),
-        [format!("lock_timeout [[{block},{block}]]")]
+    // This transaction keeps no lock on the catalog that it has changed.
+    primary.sql(
+        "BEGIN; CREATE TEXT SEARCH CONFIGURATION pending (PARSER = default); PREPARE TRANSACTION 'is on the page'",
     );
-    primary.sql("COMMIT PREPARED 'has a comment'");
+    let pg_ts_config = primary.relation_path("pg_ts_config");
+    primary.restart();
+    Damage::FlippedBit.inflict(&pg_ts_config, 0);
+    let impatient = || repo.repair(&primary).args(&["--lock-timeout=1s", "--json"]);
+    assert_eq!(outcomes(&impatient().exits(3).json()), ["lock_timeout [[0,0]]"]);
+    primary.sql("COMMIT PREPARED 'is on the page'");
     impatient().succeeds();
-    assert_eq!(primary.sql("SELECT obj_description('items'::regclass)"), "pending");
+    assert_eq!(primary.sql("SELECT count(*) FROM pg_ts_config WHERE cfgname = 'pending'"), "1");
     assert_equals_twin(&primary);
 }
 
