@@ -3,9 +3,10 @@
 //! The server is an empty cluster from initdb. The records are written into its pg_wal, and `postgres --single` then
 //! replays them as if it had crashed. It runs no query and opens no socket.
 //!
-//! A record may also name pages that are not being rebuilt. Replay must neither change such a page from a stale
-//! state, nor fill a file with zeros to reach it. So a page that the record overwrites is sent to a sparse file
-//! that is never read, and any other page to an empty file, which makes replay skip it.
+//! A record may also name pages that are not being rebuilt, and replay must not apply it to a stale state of those.
+//! So a page that the record overwrites is sent to a relation that is never read, and any other to an empty page
+//! whose LSN says that it is up to date. That page must exist, because BRIN's redo takes its buffer's block number.
+//! All files are sparse.
 
 use std::collections::HashMap;
 use std::fs::{self, File, OpenOptions};
@@ -19,6 +20,7 @@ use pgformat::relation::{DEFAULTTABLESPACE_OID, Fork, RelFileLocator};
 use pgformat::wal::{BlockReference, Record, WalWriter};
 use pgformat::{Lsn, page};
 use quietio::{Error, ErrorKind, Result};
+use roaring::RoaringBitmap;
 use rustix::process::Signal;
 
 use super::job::Job;
@@ -33,7 +35,7 @@ const MAX_WAL_BYTES: u64 = 256 << 20;
 /// The room that is left for the scratch server's own WAL after each replay.
 const LSN_GAP: u64 = 1 << 30;
 const DATABASE: u32 = 100_000;
-const EMPTY_RELATION: u32 = 1;
+const UP_TO_DATE_RELATION: u32 = 1;
 const UNREAD_RELATION: u32 = 2;
 
 pub(super) struct Replayer<'a> {
@@ -47,6 +49,7 @@ pub(super) struct Replayer<'a> {
     next_start: Lsn,
     /// The number of blocks that each relation's files must have for the next replay.
     lengths: HashMap<u32, u32>,
+    up_to_date_blocks: RoaringBitmap,
     last_relation: u32,
     _scratch: ScratchFolder<'a>,
 }
@@ -70,6 +73,7 @@ impl<'a> Replayer<'a> {
             wal: None,
             next_start: FIRST_SCRATCH_LSN,
             lengths: HashMap::new(),
+            up_to_date_blocks: RoaringBitmap::new(),
             last_relation: UNREAD_RELATION,
             _scratch: scratch,
         })
@@ -105,12 +109,16 @@ impl<'a> Replayer<'a> {
             self.begin_wal()?;
         }
         let (writer, start) = self.wal.as_mut().expect("the scratch WAL should have begun");
+        let mut new_blocks = Vec::new();
         let relocate = |block: &BlockReference| {
             let is_map = block.fork.is_map();
             let other =
-                if is_map || block.replaces_page { UNREAD_RELATION } else { EMPTY_RELATION };
+                if is_map || block.replaces_page { UNREAD_RELATION } else { UP_TO_DATE_RELATION };
             let number = relation_of(block).unwrap_or(other);
-            if !is_map && number != EMPTY_RELATION {
+            if number == UP_TO_DATE_RELATION && self.up_to_date_blocks.insert(block.block) {
+                new_blocks.push(block.block);
+            }
+            if !is_map {
                 let length = self.lengths.entry(number).or_default();
                 *length = block.block.saturating_add(1).max(*length);
             }
@@ -119,7 +127,14 @@ impl<'a> Replayer<'a> {
             (RelFileLocator { tablespace: DEFAULTTABLESPACE_OID, database: DATABASE, number }, fork)
         };
         let end = writer.append_relocated(record, relocate).map_err(cluster::Error::from)?;
-        if end.0 - start.0 > MAX_WAL_BYTES { self.replay() } else { self.write_segments() }?;
+        let is_due = end.0 - start.0 > MAX_WAL_BYTES;
+        for block in new_blocks {
+            let mut bytes =
+                page::empty_heap_page(self.job.cluster.control.block_size as u16, block, false);
+            page::set_lsn(&mut bytes, Lsn(u64::MAX));
+            self.write_page(UP_TO_DATE_RELATION, block, &bytes)?;
+        }
+        if is_due { self.replay() } else { self.write_segments() }?;
         Ok(end)
     }
 
@@ -172,7 +187,7 @@ impl<'a> Replayer<'a> {
 
     /// Forgets all pages and queued records.
     pub fn clear(&mut self) -> Result<()> {
-        (self.wal, self.lengths) = Default::default();
+        (self.wal, self.lengths, self.up_to_date_blocks) = Default::default();
         self.empty_folder(&self.folder.join("pages"))
     }
 
@@ -235,12 +250,16 @@ impl<'a> Replayer<'a> {
             .map(|()| log.try_clone().map_err(Error::file("open the log of", program.as_ref())));
         let mut command = launcher.command(&self.programs()?.join(program));
         add_arguments(command.current_dir(&self.folder).stdout(stdout?).stderr(stderr?));
-        match launcher.spawn(&mut command, Signal::KILL)?.succeeds()? {
-            true => Ok(()),
-            false => {
+        match launcher
+            .spawn(&mut command, Signal::KILL)?
+            .wait_until(|| false)?
+            .filter(|it| !it.success())
+        {
+            None => Ok(()),
+            Some(status) => {
                 let output = tail(&log, |bytes| String::from_utf8_lossy(bytes).into_owned());
                 Err(failure(format!(
-                    "{program} failed in the scratch cluster that rebuilds the pages:\n{output}"
+                    "{program} failed ({status}) in the scratch cluster that rebuilds the pages:\n{output}"
                 )))
             }
         }

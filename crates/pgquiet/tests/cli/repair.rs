@@ -349,3 +349,42 @@ fn a_table_that_its_own_transaction_empties_after_a_backup_has_lost_nothing() {
     });
     repo.repair(&primary).succeeds().assert_stdout_has(&["No damage found"]);
 }
+
+/// Every other page is rebuilt, so most records also name a page that is not. A standby's pages come from the same
+/// redo code, and without checksums no hint bit reaches it.
+#[test]
+fn rebuilt_pages_equal_those_that_a_standby_has_replayed() {
+    for major in [MAJORS[0], NEWEST_MAJOR] {
+        let repo = Repo::new();
+        let primary = repo.primary_with_twins(|it| it.major(major).checksums(false));
+        let mut standby = primary.standby();
+        primary.sql(
+            "CALL change('insert', 0, 3000); CALL change('update', 500, 1000); CALL change('delete', 1000, 2500); VACUUM items;
+             CALL change('insert', 0, 1500); CALL change('update in place', 4000, 300); VACUUM items; CHECKPOINT",
+        );
+        let files = primary
+            .sql("SELECT pg_relation_filepath(oid) FROM pg_class WHERE relname LIKE 'items%'");
+        standby.catch_up_with(&primary);
+        standby.stop();
+        let paths = Vec::from_iter(files.lines().map(|it| standby.data_dir().join(it)));
+        let without_lsns = |path| {
+            Vec::from_iter(
+                fs::read(path).unwrap().chunks(PAGE_BYTES as usize).map(|it| it[8..].to_vec()),
+            )
+        };
+        let replayed = Vec::from_iter(paths.iter().map(without_lsns));
+        for first in [0, 1] {
+            for (path, pages) in paths.iter().zip(&replayed) {
+                (first..pages.len() as u64)
+                    .step_by(2)
+                    .for_each(|block| Damage::BadHeader.inflict(path, block));
+            }
+            repo.repair(&standby).succeeds();
+            for (path, pages) in paths.iter().zip(&replayed) {
+                let different =
+                    without_lsns(path).iter().zip(pages).position(|(new, old)| new != old);
+                assert_eq!(different, None, "{path:?} of PostgreSQL {major}");
+            }
+        }
+    }
+}
