@@ -34,7 +34,8 @@
 #include "quiet_read.h"
 #include "scrub_state.h"
 
-/* The name under which the client builds a missing file, in the directory that the file belongs in. */
+/* The name under which the client builds a missing file, in the directory that the file belongs in.
+ */
 #define NEW_FILE_NAME "pgsql_tmp_pgquiet_repair"
 #define PAUSE_POLL_MICROSECONDS 200
 
@@ -105,7 +106,8 @@ pause_replay(void)
 	WakeupRecovery();
 	while (GetRecoveryPauseState() != RECOVERY_PAUSED)
 	{
-		if (LockTimeout > 0 && TimestampDifferenceExceeds(began, GetCurrentTimestamp(), LockTimeout))
+		if (LockTimeout > 0 &&
+			TimestampDifferenceExceeds(began, GetCurrentTimestamp(), LockTimeout))
 			ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 					errmsg("WAL replay did not pause within lock_timeout"));
 		CHECK_FOR_INTERRUPTS();
@@ -308,8 +310,9 @@ pgquiet_repair_page(PG_FUNCTION_ARGS)
 		disk.verification = (PageVerification){.condition = PAGE_UNREADABLE};
 
 	bool is_intact = disk.verification.condition == PAGE_GOOD;
-	Buffer buffer = is_intact ? ReadBufferExtended(repair.relation, file.fork, block, RBM_NORMAL, NULL)
-							  : pin_if_resident(&file, block);
+	Buffer buffer = is_intact
+						? ReadBufferExtended(repair.relation, file.fork, block, RBM_NORMAL, NULL)
+						: pin_if_resident(&file, block);
 
 	if (BufferIsValid(buffer))
 	{
@@ -331,7 +334,8 @@ pgquiet_repair_page(PG_FUNCTION_ARGS)
 		store_with_invalid_header(block, page);
 	buffer = ReadBufferExtended(repair.relation, file.fork, block, RBM_ZERO_AND_LOCK, NULL);
 	/* Someone may just have resumed a standby's replay, which may have restored a newer image. */
-	log_and_release(buffer, PageGetLSN(BufferGetPage(buffer)) > repair.lsn && repair.is_standby ? NULL : page);
+	log_and_release(
+		buffer, PageGetLSN(BufferGetPage(buffer)) > repair.lsn && repair.is_standby ? NULL : page);
 	PG_RETURN_TEXT_P(cstring_to_text("argument"));
 }
 
