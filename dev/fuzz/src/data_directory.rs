@@ -133,7 +133,7 @@ pub fn catalog_seeds() -> Vec<Vec<u8>> {
     let row = |oid: u32, name: &str, file: u32| {
         let mut columns = [&oid.to_ne_bytes(), name.as_bytes()].concat();
         columns.resize(68, 0);
-        [columns, words(&[11, 0, 0, 0, 0, file, 0, 0, 0, 0, 0, 0, 0])].concat()
+        [columns, words(&[11, 0, 0, 0, 0, file]), words(&[0; 13])].concat()
     };
     let classes = [
         row(RelationRelationId, "pg_class", 0),
