@@ -5,11 +5,12 @@ use std::fmt;
 use std::process::ExitStatus;
 
 use fastrand::Rng;
+use pgformat::wal::Segment;
 use rustix::io::Errno;
 use testkit::{Call, CallAction, Operation, intercept, wait_until};
 
-use super::testbed::Testbed;
-use crate::harness::Invocation;
+use super::testbed::{RepoRole, Testbed};
+use crate::harness::{Invocation, SEGMENT_BYTES};
 
 /// How many calls of each kind a command makes.
 pub type CallCounts = BTreeMap<Operation, u32>;
@@ -123,9 +124,10 @@ pub fn run(testbed: &Testbed, command: Invocation, fault: Option<Fault>) -> Run 
 fn reports_only_expired_wal(testbed: &Testbed, printed: &str) -> bool {
     let is_expired = |line: &str| {
         let segment = line.split_once("the WAL has a gap in ").and_then(|(_, rest)| rest.get(..24));
-        let is_older = |segment: &str| {
-            let kept = testbed.repo.archived_files();
-            kept.iter().all(|path| path.file_name().unwrap().to_str().unwrap() > segment)
+        // A receiver that lags may store a segment after it has expired, so the segment's file can exist.
+        let is_older = |name: &str| {
+            let (segment, _) = Segment::parse(name, SEGMENT_BYTES as u32).unwrap();
+            testbed.list(RepoRole::Original).iter().all(|backup| backup.start >= segment.end())
         };
         line.ends_with("before the newest backup.") && segment.is_some_and(is_older)
     };
