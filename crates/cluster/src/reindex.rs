@@ -36,8 +36,9 @@ fn index_and_copies(connection: &mut SqlConnection, oid: u32) -> client::Result<
 
 impl Server {
     /// Rebuilds the index `oid` without blocking writes. An index of a catalog or of an exclusion constraint cannot
-    /// be rebuilt so, and its table is locked instead, if that is possible within `lock_timeout`.
-    pub fn reindex(&self, database: &Database, oid: u32, lock_timeout: Duration) -> Result<()> {
+    /// be rebuilt so, and its table is locked instead, if that is possible within `lock_timeout`. Returns false if the index is
+    /// invalid or gone, and so was left alone.
+    pub fn reindex(&self, database: &Database, oid: u32, lock_timeout: Duration) -> Result<bool> {
         attempt("rebuild the index", || {
             let target = self.target.clone().with_database(&database.name);
             let connection = &mut SqlConnection::open(&target, &self.interrupt)?;
@@ -46,7 +47,7 @@ impl Server {
             let Some(Index { quoted_name, .. }) =
                 all.iter().find(|it| it.oid == oid && it.is_valid)
             else {
-                return Ok(());
+                return Ok(false);
             };
             let mut outcome =
                 connection.query(&format!("REINDEX INDEX CONCURRENTLY {quoted_name}"), &[]);
@@ -67,7 +68,7 @@ impl Server {
                 let _ =
                     connection.query(&format!("DROP INDEX CONCURRENTLY {}", copy.quoted_name), &[]);
             }
-            outcome.map(drop)
+            outcome.map(|_| true)
         })
     }
 }

@@ -112,6 +112,7 @@ pub fn run(
         unreadable_backup: losses.as_ref().and_then(|losses| losses.unreadable_backup),
         comparison: losses.map(|losses| losses.comparison),
         findings,
+        pending_indexes: Vec::new(),
     };
     let Progress { observed_files, flushed_lsn, .. } = progress;
     Ok(Checked { report, cluster, connection, selected, observed_files, flushed_lsn })

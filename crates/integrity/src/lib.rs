@@ -23,7 +23,7 @@ pub use checked_cluster::{CheckedCluster, ClusterState, ServerConnection};
 pub use compare::Comparison;
 pub use job::{Checked, run};
 pub use progress::{PageCounts, StateLocation};
-pub use report::{Finding, Report};
+pub use report::{Finding, PendingIndex, Report};
 pub use selection::{SelectedFiles, Selection};
 
 pub struct Options {

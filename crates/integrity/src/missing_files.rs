@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use pgformat::RawPath;
-use pgformat::relation::{self, Fork, RelationFile};
+use pgformat::relation::{Fork, RelationFile};
 use quietio::{Interrupt, Result};
 
 use crate::checked_cluster::{CheckedCluster, ServerConnection};
@@ -77,10 +77,7 @@ fn expected_files(
 }
 
 fn vanished(cluster: &CheckedCluster, file: RelationFile) -> BadRange {
-    let (storage, version) = (file.relation, cluster.version_directory());
-    let directory = relation::database_path(storage.tablespace, storage.database, &version);
-    let suffix = if file.segment == 0 { String::new() } else { format!(".{}", file.segment) };
-    let path = RawPath(format!("{directory}/{}{suffix}", storage.number).into());
+    let path = RawPath(file.path(&cluster.version_directory()).into());
     let block = file.segment.saturating_mul(cluster.control.segment_blocks);
     BadRange::new(&path, file, (block, block), Problem::Vanished)
 }

@@ -29,12 +29,31 @@ pub struct Report {
     pub unreadable_backup: Option<BackupId>,
     /// The ranges of bad pages that were found, sorted by database, file and block.
     pub findings: Vec<Finding>,
+    /// Left for the caller to fill in, since only `repair` knows of such indexes.
+    pub pending_indexes: Vec<PendingIndex>,
+}
+
+/// An index that may have lost entries while a page of its table was missing, and has not been rebuilt since.
+#[derive(serde::Serialize)]
+pub struct PendingIndex {
+    /// `None` if the catalogs cannot be read. The file may then be the table's.
+    #[serde(rename = "index")]
+    pub name: Option<String>,
+    #[serde(rename = "file")]
+    pub path: String,
 }
 
 impl Report {
     /// Whether every page is good, and nothing kept the check from looking for lost pages.
     pub fn has_passed(&self) -> bool {
-        self.findings.is_empty() && self.unreadable_backup.is_none()
+        self.findings.is_empty()
+            && self.pending_indexes.is_empty()
+            && self.unreadable_backup.is_none()
+    }
+
+    /// Whether there is anything for `repair` to do.
+    pub fn has_damage(&self) -> bool {
+        self.corrupt_pages() > 0 || !self.pending_indexes.is_empty()
     }
 
     pub fn corrupt_pages(&self) -> u64 {

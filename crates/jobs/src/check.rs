@@ -1,10 +1,10 @@
 //! `check`: finds corrupt pages in a running or stopped cluster.
 
-use integrity::{Checked, ClusterState, Options, Report};
+use integrity::{ClusterState, Options, Report};
 use quietio::{Error, Result};
 use repo::{Repository, RunKind, RunRecord};
 
-use crate::repair::reindex::warn_of_pending;
+use crate::repair::reindex;
 use crate::text::count;
 use crate::{JobContext, Measured};
 
@@ -19,11 +19,10 @@ pub fn run(
     options: &Options,
 ) -> Result<Measured<Report>> {
     let checked = context.run_paced(|governor| {
-        let Checked { report, cluster, mut connection, .. } =
+        let mut checked =
             integrity::run(options, repository, &context.workers, governor, &*context.observer)
                 .map_err(explain)?;
-        warn_of_pending(&cluster, &mut connection, &*context.observer);
-        Ok(report)
+        Ok(Report { pending_indexes: reindex::pending(&mut checked), ..checked.report })
     })?;
     let report = &checked.report;
     let problem = (!report.has_passed()).then(|| verdict(report));
@@ -33,6 +32,7 @@ pub fn run(
     if let Some(repository) = repository.filter(|_| problem.is_some() || is_whole) {
         let mut paths =
             Vec::from_iter(report.findings.iter().map(|it| it.bad_range.path.as_path()));
+        paths.extend(report.pending_indexes.iter().map(|it| std::path::Path::new(&it.path)));
         paths.dedup();
         let listed = paths.iter().filter(|_| paths.len() <= MAX_RECORDED_FILES);
         let run = RunRecord {
@@ -65,6 +65,9 @@ fn explain(error: Error) -> Error {
 pub fn verdict(report: &Report) -> String {
     let corrupt = count(report.corrupt_pages(), "corrupt page");
     match (report.corrupt_pages(), report.unverified_pages()) {
+        (0, _) if report.has_damage() => {
+            "DAMAGE FOUND: an earlier repair has left indexes that may lack entries".into()
+        }
         (0, 0) => report.unreadable_backup.map_or("No damage found".into(), |id| {
             format!("NOT PROVEN GOOD: backup {id} is too damaged to show which pages are lost; take a new backup")
         }),

@@ -63,6 +63,7 @@ pub(super) fn run(
     plan.left
         .into_iter()
         .for_each(|(outcome, blocks)| *report.blocks.entry(outcome).or_default() |= blocks);
+    progress.unsearched = progress.unsearched.or(plan.unsearched);
     (report.needs_reindex, report.rows_until) = (plan.needs_reindex, plan.rows_until);
     progress
         .forks

@@ -270,14 +270,8 @@ impl<'a> Job<'a> {
         let mut by_need = Vec::from_iter(all.iter().filter(|(fork, _)| !fork.fork.is_map()));
         by_need.sort_by_key(|(_, it)| (it.damaged.is_empty(), it.damaged.len() + it.reused.len()));
         let mut pages = 0;
-        let fitting = by_need.into_iter().filter(|(fork, it)| {
+        let fitting = by_need.into_iter().filter(|(_, it)| {
             pages += it.damaged.len() + it.reused.len();
-            if pages > MAX_PAGES && it.damaged.is_empty() {
-                let path = self.files.path_of(fork.segment(0));
-                self.context.observer.warn(&format!(
-                    "too many pages of {path} were reused to tell whether any was lost"
-                ));
-            }
             pages <= MAX_PAGES
         });
         fitting.map(|(fork, suspects)| (*fork, suspects.clone())).collect()

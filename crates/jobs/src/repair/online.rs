@@ -56,10 +56,10 @@ pub(super) fn apply(
 ) -> Result<Plan> {
     let _wait = Wait::begin(format!("the lock on {}", report.path));
     let (began, [mut lock_wait, longest_wait]) = (Instant::now(), LOCK_WAITS);
+    let mut is_first_try = true;
     loop {
         catch_up(rebuild, session.applied_wal_end()?, true)?;
         let mut planned = plan(job, damage, rebuild)?;
-        let is_first_try = lock_wait == LOCK_WAITS[0] && !progress.has_prepared(damage.fork);
         if !is_first_try && began.elapsed() >= job.options.lock_timeout {
             planned.give_up(Refusal::LockTimeout);
         } else if must_stop(job, &planned) {
@@ -114,7 +114,7 @@ pub(super) fn apply(
             return Ok(planned);
         }
         job.context.interrupt().sleep(2 * lock_wait)?;
-        lock_wait = longest_wait.min(2 * lock_wait);
+        (lock_wait, is_first_try) = (longest_wait.min(2 * lock_wait), false);
     }
 }
 

@@ -45,6 +45,8 @@ pub(super) struct Plan {
     pub xids: RoaringBitmap,
     pub needs_reindex: bool,
     pub rows_until: Option<Lsn>,
+    /// Why it is unknown whether some reused page was in use when the server took it for unused.
+    pub unsearched: Option<Refusal>,
 }
 
 impl Replacement {
@@ -102,6 +104,9 @@ impl Plan {
             Ok((pages, Some(versions), Some(history))) => {
                 plan.rebuild(job, damage, pages, versions, history)?
             }
+        }
+        if !suspects.reused.is_empty() && matches!(history, Err(_) | Ok((_, None, _))) {
+            plan.unsearched = Some(history.err().unwrap_or(Refusal::TooManyPages));
         }
         if !plan.short_files.is_empty()
             && !job.files.full_path(fork.segment(0)).with_file_name("").is_dir()
@@ -281,9 +286,12 @@ impl Plan {
             let refusal = match discarded.version {
                 Version { source: Source::CorruptInBackup, .. } => Refusal::NoIntactCopy,
                 Version { is_behind: false, .. } => {
-                    let Ok(bytes) = pages.page(versions, discarded.block, discarded.version)?
-                    else {
-                        continue;
+                    let bytes = match pages.page(versions, discarded.block, discarded.version)? {
+                        Ok(bytes) => bytes,
+                        Err(refusal) => {
+                            self.unsearched = Some(refusal);
+                            continue;
+                        }
                     };
                     let was_in_use = match page::is_heap(&bytes) {
                         true => catalog::has_used_items(&bytes),

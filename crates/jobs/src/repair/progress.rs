@@ -39,10 +39,6 @@ impl Progress {
         }
     }
 
-    pub fn has_prepared(&self, fork: RelationFork) -> bool {
-        self.prepared.contains_key(&fork)
-    }
-
     /// Does what must be durable before a plan is carried out: saves the damaged bytes, in a file for each run of
     /// blocks, and notes which indexes are to be rebuilt. The pages will no longer show either.
     pub fn prepare(&mut self, job: &Job<'_>, fork: RelationFork, plan: &Plan) -> Result<()> {

@@ -6,9 +6,9 @@
 use std::path::Path;
 
 use cluster::{Catalog, Relation};
-use integrity::{CheckedCluster, ServerConnection};
+use integrity::{Checked, CheckedCluster, PendingIndex, ServerConnection};
 use pgformat::relation::{Fork, RelFileLocator, RelationFile};
-use quietio::{Observer, Result, Wait};
+use quietio::{Result, Wait};
 
 use super::files::{DataFiles, REPAIR_FOLDER};
 use super::job::Job;
@@ -66,21 +66,26 @@ fn indexes_of(
     Some((all.with_children(&[marked]).into_iter().filter(is_meant).cloned().collect(), is_current))
 }
 
-/// Warns if an earlier repair has left indexes to be rebuilt. No page shows that an index lacks entries.
-pub(crate) fn warn_of_pending(
-    cluster: &CheckedCluster,
-    connection: &mut Option<ServerConnection>,
-    observer: &dyn Observer,
-) {
-    let mut catalog = cluster.catalog(connection);
-    let indexes =
-        marked(cluster).into_iter().filter_map(|it| indexes_of(cluster, it, &mut catalog));
-    for index in indexes.flat_map(|(indexes, _)| indexes) {
-        observer.warn(&format!(
-            "an earlier repair found that index {} may have lost entries\nhint: run `pgquiet repair` on the running primary, or REINDEX the index",
-            index.qualified_name()
-        ));
+/// The selected indexes that an earlier repair has left to be rebuilt. No page shows that an index lacks entries.
+pub(crate) fn pending(
+    Checked { cluster, connection, selected, .. }: &mut Checked,
+) -> Vec<PendingIndex> {
+    let (mut catalog, mut pending) = (cluster.catalog(connection), Vec::new());
+    let path_of = |storage| first_file(storage).path(&cluster.version_directory());
+    for storage in marked(cluster).into_iter().filter(|&it| selected.includes(first_file(it))) {
+        match indexes_of(cluster, storage, &mut catalog) {
+            Some((indexes, _)) => pending.extend(indexes.iter().map(|index| PendingIndex {
+                name: Some(index.qualified_name()),
+                path: path_of(index.storage),
+            })),
+            None => pending.push(PendingIndex { name: None, path: path_of(storage) }),
+        }
     }
+    pending
+}
+
+fn first_file(relation: RelFileLocator) -> RelationFile {
+    RelationFile { relation, fork: Fork::Main, segment: 0 }
 }
 
 /// Reports the marked indexes among the selected relations, and rebuilds them if the server is a running primary.
@@ -93,7 +98,6 @@ pub(super) fn run(
     let (Job { cluster, files, options, .. }, is_dry_run) = (job, job.options.dry_run);
     let storage_of =
         |fork: &ForkReport| RelationFile::parse(fork.path.as_bytes()).map(|file| file.relation);
-    let first_file = |relation| RelationFile { relation, fork: Fork::Main, segment: 0 };
     // An index that is built while rows are missing would let their keys be inserted again.
     let with_missing_rows = Vec::from_iter(
         forks.iter().filter(|it| it.refusals().next().is_some()).filter_map(storage_of),
@@ -138,11 +142,11 @@ pub(super) fn run(
             }
             _ => None,
         };
-        let is_rebuilt = matches!(rebuilt, Some(Ok(())));
-        if is_rebuilt {
+        if matches!(rebuilt, Some(Ok(_))) {
             unmark(files, storage);
         }
-        IndexReport {
+        let is_rebuilt = matches!(rebuilt, Some(Ok(true)));
+        (!matches!(rebuilt, Some(Ok(false)))).then(|| IndexReport {
             database: database.map(cluster::Database::shown_name),
             statement: index.map(|it| it.statement("REINDEX INDEX")),
             path: files.path_of(first_file(storage)),
@@ -150,7 +154,7 @@ pub(super) fn run(
             error: rebuilt
                 .and_then(std::result::Result::err)
                 .map(|it| it.to_string().lines().next().unwrap_or_default().into()),
-        }
+        })
     };
-    Ok(pending.into_iter().map(rebuild).collect())
+    Ok(pending.into_iter().filter_map(rebuild).collect())
 }

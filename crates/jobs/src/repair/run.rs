@@ -48,7 +48,7 @@ pub fn run(
         })
     })?;
     let Measured { report: (report, checked), seconds, pacing } = repaired;
-    if !options.dry_run && !report.is_damage_left() {
+    if !options.dry_run && !report.is_damage_left() && report.unsearched.is_none() {
         let subject = check::subject(&checked.report);
         if let Err(error) =
             alarms::clear(repository, &subject, &checked.selected, &report, began_at)
@@ -139,6 +139,7 @@ fn repair(
                 .iter_mut()
                 .for_each(|fork| fork.blocks.retain(|outcome, _| outcome.is_repair()));
             progress.forks.retain(ForkReport::has_repairs);
+            progress.unsearched = None;
             continue;
         }
         let indexes = reindex::run(&job, connection, &progress.forks)?;

@@ -63,7 +63,8 @@ pub fn run(args: &Check, process: &Process) -> Result<Exit> {
             "comparison": report.comparison,
             "unreadable_backup": report.unreadable_backup,
             "findings": report.findings.iter().map(finding_json).collect::<Vec<_>>(),
-            "repair_command": repair,
+            "indexes_to_rebuild": report.pending_indexes,
+        "repair_command": repair,
             "seconds": seconds,
             "pacing": pacing,
         }))?;
@@ -73,10 +74,10 @@ pub fn run(args: &Check, process: &Process) -> Result<Exit> {
         console
             .result(summary(&report, seconds, &pacing).join("\n") + &repair.unwrap_or_default())?;
     }
-    Ok(match report.corrupt_pages() {
-        0 if report.has_passed() => Exit::Done,
-        0 => Exit::Failed,
-        _ => Exit::DamageFound,
+    Ok(match report.has_damage() {
+        true => Exit::DamageFound,
+        false if report.has_passed() => Exit::Done,
+        false => Exit::Failed,
     })
 }
 
@@ -89,13 +90,14 @@ fn repair_command(report: &Report, repository: Option<&OpenRepository>) -> Optio
     let mut command = describe::repair_command(repository, report.data_directory.as_deref());
     if let Some(names) = names.collect::<Option<BTreeSet<_>>>()
         && let Some((database, _)) = names.first()
+        && report.pending_indexes.is_empty()
         && names.len() <= MAX_NAMED_RELATIONS
         && names.iter().all(|(other, _)| other == database)
     {
         command += &format!(" --database {}", shell_word(database));
         command.extend(names.iter().map(|(_, name)| format!(" --relation {}", shell_word(name))));
     }
-    (report.corrupt_pages() > 0).then_some(command)
+    report.has_damage().then_some(command)
 }
 
 fn finding_json(finding: &Finding) -> Value {
@@ -139,6 +141,9 @@ fn summary(report: &Report, seconds: f64, pacing: &pacing::Report) -> Vec<String
     let not_compared = Comparison::NotCompared { reason: "there is no --repo".into() };
     lines.push(describe::comparison(report.comparison.as_ref().unwrap_or(&not_compared)));
     lines.extend(pace::summary(pacing, 9));
+    lines.extend(report.pending_indexes.iter().map(|index| {
+        printable(&format!("  REINDEX  {}", index.name.as_ref().unwrap_or(&index.path)))
+    }));
     let by_file =
         report.findings.chunk_by(|left, right| left.bad_range.file == right.bad_range.file);
     lines.extend(by_file.flat_map(file_lines).map(|line| printable(&line)));

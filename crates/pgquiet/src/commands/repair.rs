@@ -59,7 +59,10 @@ pub fn run(args: &Repair, process: &Process) -> Result<Exit> {
         summary(&report, args.dry_run, seconds, &repo).iter().map(|it| printable(it)),
     );
     process.console.report(args.common.json, &fields, &lines)?;
-    Ok(Exit::unless_damaged(is_damage_left))
+    Ok(match report.unsearched {
+        Some(_) if !is_damage_left => Exit::Failed,
+        _ => Exit::unless_damaged(is_damage_left),
+    })
 }
 
 /// The first and the last block of each run that had this outcome.
@@ -101,6 +104,9 @@ fn summary(report: &Report, is_dry_run: bool, seconds: f64, repo: &str) -> Vec<S
     let (refused, pending) =
         (report.refused_pages(), report.indexes.iter().filter(|it| !it.is_rebuilt).count());
     let verdict = match (is_dry_run, report.is_damage_left()) {
+        (_, false) if report.unsearched.is_some() && (!is_dry_run || report.forks.is_empty()) => {
+            format!("NOT PROVEN GOOD: repaired {repaired}, but could not look for all lost pages")
+        }
         _ if report.forks.is_empty() && report.indexes.is_empty() => "No damage found".into(),
         (true, _) => format!(
             "Dry run, so nothing was changed: {repaired} can be repaired, and {refused} cannot"

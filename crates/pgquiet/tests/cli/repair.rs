@@ -169,10 +169,13 @@ fn index_entries_that_a_zeroed_page_cost_are_rebuilt_once_the_server_runs() {
     primary.start();
     assert_eq!(primary.sql(by_index), "0");
     primary.sql("REINDEX INDEX items_hash");
-    check(&primary).succeeds().assert_stderr_has(&["items_pkey may have lost entries"]);
+    let report = check(&primary).option("--repo", repo.path()).exits(3);
+    report.assert_stdout_has(&["REINDEX  public.items_pkey", "pgquiet repair"]);
+    assert!(!report.stdout.contains("items_hash"));
+    check(&primary).option("--relation", "pg_class").succeeds();
     assert_eq!(repaired(&repo, &primary)["indexes"].as_array().unwrap().len(), 5);
     assert_eq!(primary.sql(by_index), "10");
-    assert!(!check(&primary).succeeds().stderr.contains("lost entries"));
+    check(&primary).succeeds();
     assert_equals_twin(&primary);
     assert_no_corruption(primary);
 }

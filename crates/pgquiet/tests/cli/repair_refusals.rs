@@ -87,6 +87,8 @@ fn after_a_gap_in_the_wal_only_a_copy_in_shared_buffers_is_put_back() {
         "REINDEX INDEX public.items_gist",
     );
     primary.sql("REINDEX INDEX items_gist; CHECKPOINT");
+    repo.repair(&primary).exits(1).assert_stdout_has(&["NOT PROVEN GOOD", "gap in the WAL"]);
+    assert!(!repo.path().join("outcomes/check").exists());
     assert_equals_twin(&primary);
     assert_no_corruption(primary);
 }

@@ -90,3 +90,15 @@ fn a_page_that_a_custom_record_may_have_changed_is_not_repaired() {
         ["unknown_record [[0,0]]"]
     );
 }
+
+#[test]
+fn a_reused_page_that_a_custom_record_may_have_changed_is_not_proven_good() {
+    let mut server = server_with_resource_manager(&["words", "emptied"]);
+    server.sql("SELECT pg_create_physical_replication_slot('keeps_wal', true)");
+    let repo = Repo::of(&server);
+    server.sql("DELETE FROM emptied; SELECT change_page('words', false); VACUUM emptied");
+    server.stop();
+    repo.repair(&server)
+        .exits(1)
+        .assert_stdout_has(&["NOT PROVEN GOOD", "an extension's own kind"]);
+}
