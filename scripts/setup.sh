@@ -177,7 +177,22 @@ need_faketime() {
 # Tests of TLS make their certificates with it.
 need_openssl() { have openssl || apt_install openssl || die "openssl is needed; as root, run: apt-get install openssl"; }
 
-need_minio() { install_once minio conda_install minio-server; }
+need_minio() {
+    install_once minio conda_install minio-server
+    install_once minio-client conda_install minio-client
+}
+
+need_sshd() {
+    { have ssh && have pkill && [[ -x /usr/sbin/sshd ]]; } || apt_install openssh-client openssh-server procps ||
+        die "OpenSSH's client and server are needed; as root, run: apt-get install openssh-client openssh-server procps"
+}
+
+install_fake_gcs_server() {
+    have go || die "Go is needed to install fake-gcs-server"
+    GOBIN=$1 go install github.com/fsouza/fake-gcs-server@v1.56.1
+}
+
+need_fake_gcs_server() { install_once fake-gcs-server install_fake_gcs_server; }
 
 install_azurite() {
     conda_install 'nodejs=22' "$1"

@@ -85,9 +85,12 @@ pub fn wal_needed_from<'r>(
         let reason_keeps_wal = |reason: &Reason| match reason {
             Reason::Pinned => false,
             Reason::FutureDate => window_start.is_none(),
-            Reason::NoRule | Reason::Last | Reason::Daily | Reason::Weekly | Reason::Monthly => {
-                window_start.is_none_or(|start| record.stopped_at >= start)
-            }
+            Reason::NoRule
+            | Reason::Last
+            | Reason::Daily
+            | Reason::Weekly
+            | Reason::Monthly
+            | Reason::Undisplaced => window_start.is_none_or(|start| record.stopped_at >= start),
             _ => true,
         };
         // A backup that finished while `pgquiet expire` was running has no retention decision. To be

@@ -11,7 +11,7 @@ use pgformat::{Lsn, Timeline};
 use quietio::{Error, FRAME_BYTES, Result};
 use repo::{
     ClusterIdentity, Decoder, ExpiryMark, PartialSegmentName, Repository, WalFile, WalMark,
-    WalObjects, expired_before,
+    WalObjects, expired_before, marks_of_absent,
 };
 
 use crate::records;
@@ -142,9 +142,8 @@ impl<'r> WalArchive<'r> {
                 self.note(&name, mark);
             }
         }
-        self.expiry_marks = self.archive.expiry_marks()?;
-        // Ignore WAL segments that have expired but were not deleted because `pgquiet expire` was
-        // interrupted. The segments around them may be gone, which would look like gaps in the archive.
+        self.expiry_marks =
+            marks_of_absent(self.archive.expiry_marks()?, self.segments.keys().copied());
         self.segments
             .retain(|it, _| Some(it.start) >= expired_before(&self.expiry_marks, it.timeline));
         Ok(self)
@@ -326,15 +325,24 @@ impl<'r> WalArchive<'r> {
         names: &[String],
     ) -> Result<Option<(Vec<u8>, bool)>> {
         let (mut longest, mut later_parts) = (Vec::new(), Vec::new());
-        for name in names {
-            let is_partial_file =
-                Segment::parse(name, segment.size).is_some_and(|it| it.1 == PARTIAL_SUFFIX);
-            let start = PartialSegmentName::range(name).map(|it| it.start);
-            let Some(offset) = start.or(is_partial_file.then_some(0)) else { continue };
-            let Some(file) = self.archive.open(name)? else { return Ok(None) };
-            let mut bytes = file.read_all()?;
+        // A whole file that was listed and is gone supersedes nothing.
+        let all = BTreeSet::from_iter(names.iter().filter(|name| name.contains('.')).cloned());
+        let is_partial_file = |name: &str| {
+            Segment::parse(name, segment.size).is_some_and(|it| it.1 == PARTIAL_SUFFIX)
+        };
+        let is_needed = |name: &&String| {
+            is_partial_file(name)
+                || (PartialSegmentName::range(name).is_some()
+                    && !PartialSegmentName::is_superseded(name, &all))
+        };
+        let needed = Vec::from_iter(all.iter().filter(is_needed));
+        for (name, bytes) in
+            needed.iter().zip(self.archive.read_each(&needed, |file| file.read_all()))
+        {
+            let Some(mut bytes) = bytes? else { return Ok(None) };
+            let offset = PartialSegmentName::range(name).map_or(0, |it| it.start);
             bytes.truncate(segment.size as usize);
-            if is_partial_file {
+            if is_partial_file(name) {
                 bytes.truncate(records::valid_length(&self.cluster, segment, &bytes));
             }
             match offset {
@@ -354,10 +362,8 @@ impl<'r> WalArchive<'r> {
         let mut names =
             if is_whole { vec![whole.clone()] } else { self.archive.names_from(&whole)? };
         names.retain(|name| *name == whole || PartialSegmentName::range(name).is_some());
-        names
-            .iter()
-            .filter_map(|name| self.archive.open(name).map_err(Error::from).transpose())
-            .collect()
+        let files = self.archive.read_each(&Vec::from_iter(&names), Ok);
+        files.into_iter().filter_map(|file| file.map_err(Error::from).transpose()).collect()
     }
 
     pub fn damaged(&self, segment: Segment, problem: impl Into<String>) -> Error {

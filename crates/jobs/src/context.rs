@@ -141,6 +141,9 @@ impl JobContext {
     /// status`, and returns whether that worked. A failure is only a warning, so that a read-only repository
     /// can be examined.
     pub(crate) fn record_run(&self, repository: &Repository, run: &RunRecord) -> bool {
+        if repository.as_of().is_some() {
+            return false;
+        }
         let warn = |error: Error| {
             let cause = error.message.lines().next().unwrap_or_default();
             self.observer.warn(&format!(

@@ -1,5 +1,8 @@
 //! `copy`: copies backups and their WAL to a second repository.
 
+mod follow;
+
+pub use follow::follow;
 use history::{ClusterHistory, Gap};
 use quietio::Result;
 use repo::copy::Copier;

@@ -6,7 +6,8 @@ use history::ClusterHistory;
 use jiff::Timestamp;
 use quietio::Result;
 use repo::expire::{self, Rules};
-use repo::{BackupId, Repository};
+use repo::protection::ExtendedLocks;
+use repo::{BackupId, BackupList, Repository};
 
 use crate::wal::retention::{self, Trimmed};
 use crate::{JobContext, Measured};
@@ -36,6 +37,7 @@ pub struct Report {
     /// The backups that are not in the production server's timeline history, such as those of restored
     /// copies. The retention rules count them separately.
     pub outside_production: Vec<BackupId>,
+    pub locks: Option<ExtendedLocks>,
 }
 
 /// Deletes the backups and the WAL that the retention rules do not keep. Returns `None` if a scheduled run
@@ -59,10 +61,16 @@ pub fn run(
             repository.abandon_fills(&remove)?;
         }
         let backup_list = repository.backup_list()?;
-        let requirements =
+        let mut requirements =
             ClusterHistory::new(repository, &backup_list).required(window_start, &remove)?;
+        let distrusts_writers = repository.distrusts_writers()?;
+        if let Some(since) = window_start.or(rules.daily_since().filter(|_| distrusts_writers)) {
+            requirements.base_backups.extend(base_backups_as_of(since, repository, &backup_list, &remove)?);
+        } else if distrusts_writers && !rules.is_empty() {
+            context.observer.note("without --keep-daily or --keep-wal, a hostile writer's backups could displace the recent ones");
+        }
         let options =
-            expire::Options { rules, named: remove, requirements, max_reread_bytes, dry_run };
+            expire::Options { rules, named: remove, requirements, max_reread_bytes, distrusts_writers, dry_run };
         // Backups are deleted before WAL, because the WAL to keep depends on which backups really remain.
         let backups = expire::expire(repository, &options, &context.workers, &*context.observer)?;
         let wal = if has_no_rule {
@@ -72,11 +80,20 @@ pub fn run(
             retention::trim(repository, &options, decisions, window_start, context.interrupt())?
         };
         if !has_no_rule && !dry_run && !backups.backups.is_empty() {
-            expire::delete_orphaned_wal_parity(repository)?;
+            expire::delete_leftovers(repository, context.interrupt())?;
+expire::delete_orphaned_wal_parity(repository)?;
             repository.update_cache(None);
         }
-        Ok(Report { backups, wal, outside_production: options.requirements.others })
+        Ok(Report { backups, wal, outside_production: options.requirements.others, locks: None })
     });
+    // Whatever a hostile writer has added to make the expiry fail must not make the locks run out.
+    let locks = if dry_run || context.interrupt().check().is_err() {
+        Ok(None)
+    } else {
+        extend_locks(context, repository)
+    };
+    let expired =
+        expired.and_then(|it| Ok(Measured { report: Report { locks: locks?, ..it.report }, ..it }));
     match expired {
         Err(error) if scheduled && matches!(error.cause(), Some(repo::Error::OtherExpiry(_))) => {
             context.observer.note(
@@ -85,5 +102,40 @@ pub fn run(
             Ok(None)
         }
         expired => expired.map(Some),
+    }
+}
+
+/// The backups from which the WAL since `time` is replayed, by what had been stored at that time. No timeline, adoption or
+/// date that has been forged since can change them.
+fn base_backups_as_of(
+    time: Timestamp,
+    repository: &Repository,
+    backup_list: &BackupList,
+    to_remove: &[BackupId],
+) -> Result<Vec<BackupId>> {
+    let kept = backup_list.records().filter(|it| !to_remove.contains(&it.id));
+    match kept.filter_map(|it| Some((*backup_list.stored_at.get(&it.id)?, it.id))).min() {
+        Some((stored_at, first)) if stored_at > time => Ok(vec![first]),
+        Some(_) => {
+            let earlier = repository.without_later_objects(time);
+            Ok(ClusterHistory::new(&earlier, &earlier.backup_list()?)
+                .required(Some(time), to_remove)?
+                .base_backups)
+        }
+        None => Ok(Vec::new()),
+    }
+}
+
+fn extend_locks(context: &JobContext, repository: &Repository) -> Result<Option<ExtendedLocks>> {
+    match repository.default_retention() {
+        // Credentials that were made for a bucket without locks may not ask about them.
+        Err(repo::Error::Store(error)) if error.is_denied() => {
+            context.observer.note("if the bucket has Object Lock, its locks were not extended, since this user lacks s3:GetBucketObjectLockConfiguration");
+            Ok(None)
+        }
+        retention => Ok(retention?
+            .map(|it| repository.extend_locks(it, context.interrupt()))
+            .transpose()?
+            .flatten()),
     }
 }

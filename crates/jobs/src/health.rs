@@ -8,6 +8,7 @@ mod doctor;
 mod figures;
 mod finding;
 mod live;
+mod protection;
 mod recovery;
 mod status;
 mod stored;
@@ -41,6 +42,8 @@ pub struct Limits {
     /// The most bytes of WAL that the repository may lack, or that a replication slot or the archiver may
     /// retain, before `status` reports it.
     pub wal_lag_bytes: u64,
+    /// How far a second repository that `copy --follow` fills may be behind.
+    pub copy_lag: Duration,
     /// Judge a restore that is given `--accept-loss`, and so needs no WAL receiver's ring file.
     pub accept_loss: bool,
 }
@@ -54,6 +57,7 @@ impl Default for Limits {
             verify_age: None,
             recovery_age: None,
             wal_lag_bytes,
+            copy_lag: Duration::from_mins(5),
             accept_loss: false,
         }
     }
@@ -73,4 +77,6 @@ pub struct ServerOptions {
 pub struct Report {
     pub findings: Findings,
     pub figures: Figures,
+    /// From `doctor`: how far the backups would survive if this host were taken over.
+    pub protection: Option<String>,
 }

@@ -23,8 +23,8 @@ pub use combine::Combine;
 pub use connection::Connection;
 use pacing::remote::MaxRate;
 use repo::BackupId;
+pub use shared::{AsOf, Common, KeyFiles, Pace, Pacing, Reading, RepositoryArgs, Yielding};
 use shared::{CONNECTION, max_rate};
-pub use shared::{Common, KeyFiles, Pace, Pacing, RepositoryArgs, Yielding};
 
 pub use self::backup::{Adopt, Backup};
 pub use self::restore::{Fill, Restore};
@@ -100,6 +100,8 @@ pub enum Command {
     UpgradeFormat(Common),
     /// Copy backups and their WAL to a second repository
     Copy(repository::Copy),
+    /// Be the far end of an ssh:// repository, on standard input and output
+    Serve(repository::Serve),
     /// Create an encrypted repository, or confirm that the repository at a location was replaced on purpose,
     /// so that this host uses the new one
     Init(repository::Init),
@@ -133,6 +135,8 @@ pub enum Command {
 pub struct List {
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten)]
+    pub time: AsOf,
     /// Show this backup in detail: its databases, and the tables that are largest, grew most and cost most to
     /// store
     #[arg(long, value_name = "ID")]
@@ -146,6 +150,8 @@ pub struct List {
 pub struct Verify {
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten)]
+    pub time: AsOf,
     /// Verify only this backup [default: all backups, and the archived WAL]
     #[arg(long, value_name = "ID")]
     pub backup: Option<BackupId>,

@@ -90,7 +90,8 @@ fn run(command: Command, console: &Console) -> Result<Exit> {
     let interrupt = Interrupt::default();
     // `wal fetch` installs no signal handler. It must die of SIGINT or SIGTERM, since that is how PostgreSQL
     // tells a shutdown from a failed restore_command.
-    if !matches!(command, Command::Wal(Wal::Fetch(_))) {
+    // `serve` only waits for its client, and has nothing to finish.
+    if !matches!(command, Command::Wal(Wal::Fetch(_)) | Command::Serve(_)) {
         stop_on_signals(&interrupt).map_err(|error| Error::wrap(ErrorKind::Failed, error))?;
     }
     quietio::raise_open_file_limit()?;
@@ -110,6 +111,7 @@ fn run(command: Command, console: &Console) -> Result<Exit> {
         Command::Doctor(args) => commands::doctor::run(&args, process),
         Command::Completions { shell } => commands::manuals::completions(shell, console),
         Command::Manuals { folder } => commands::manuals::write(&folder),
+        Command::Serve(args) => commands::serve::run(&args),
         Command::List(args) => commands::list::run(&args, process),
         Command::Expire(args) => commands::expire::run(&args, process),
         Command::Pin(args) => commands::pin::run(&args, true, process),

@@ -7,7 +7,7 @@ use jobs::{Host, JobContext, Location, OpenRepository};
 use quietio::{Error, Interrupt, Observer, Reader, Result};
 use repo::Keyring;
 
-use crate::args::{KeyFiles, Pace, Pacing, RepositoryArgs, Yielding};
+use crate::args::{AsOf, KeyFiles, Pace, Pacing, Reading, RepositoryArgs, Yielding};
 use crate::console::Console;
 use crate::environment;
 
@@ -61,13 +61,49 @@ impl Process {
         self.open_at(context, &args.repo, keyring(&args.keys))
     }
 
+    pub fn open_earlier(
+        &self,
+        context: &JobContext,
+        args: &RepositoryArgs,
+        time: &AsOf,
+    ) -> Result<OpenRepository> {
+        self.open_as_of(context, &args.repo, keyring(&args.keys), time)
+    }
+
+    /// Opens the repository, and any second one, for a recovery.
+    pub fn open_for_recovery(
+        &self,
+        context: &JobContext,
+        args: &RepositoryArgs,
+        reading: &Reading,
+    ) -> Result<OpenRepository> {
+        let keys = Keyring { may_not_fit: reading.second_repo.is_some(), ..keyring(&args.keys) };
+        let first = self.open_as_of(context, &args.repo, keys.clone(), &reading.time)?;
+        let Some(second) = &reading.second_repo else { return Ok(first) };
+        first.with_second(
+            context,
+            self.open_as_of(context, second, Keyring { host_key: None, ..keys }, &reading.time)?,
+        )
+    }
+
     pub fn open_at(
         &self,
         context: &JobContext,
         location: &Location,
         keyring: Keyring,
     ) -> Result<OpenRepository> {
+        self.open_as_of(context, location, keyring, &AsOf::default())
+    }
+
+    pub fn open_as_of(
+        &self,
+        context: &JobContext,
+        location: &Location,
+        keyring: Keyring,
+        &AsOf { as_of }: &AsOf,
+    ) -> Result<OpenRepository> {
         let host = Host {
+            as_of,
             keyring,
             state_folders: environment::state_folders(),
             variables: Some(|name| std::env::var(name).ok()),

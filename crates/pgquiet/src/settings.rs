@@ -30,6 +30,10 @@ const FILE_NAME: &str = "pgquiet.toml";
 pub fn parse(words: &[OsString]) -> Result<Command, clap::Error> {
     let parser = with_settable_flags(Arguments::command(), &accept_variable);
     let cluster = early_value(words, "cluster").map(|name| name.to_string_lossy().into_owned());
+    // `serve` takes no setting, so a fault in the backup host's own file need not stop the other hosts' archiving.
+    if words.get(1).is_some_and(|word| word == "serve") {
+        return Ok(Arguments::from_arg_matches(&parser.try_get_matches_from(words)?)?.command);
+    }
     let path = early_value(words, "config").map(PathBuf::from).or_else(standard_file);
     if Convention::of(words) == Convention::Monitor && words.iter().any(|word| word == "--all") {
         return all_clusters::parse(words, parser, path);

@@ -32,7 +32,7 @@ pub use block_set::BlockSet;
 pub use buffer::{BUFFER_BYTES, Buffer, BufferPool};
 pub use clone::Cloner;
 pub use digest::{Digest, block_digests};
-pub use durable::{create_directories, rename_unless_present, sync_directory};
+pub use durable::{create_directories, is_on_smb, rename, rename_unless_present, sync_directory};
 pub use error::{Error, ErrorKind, Result};
 pub use interrupt::{Interrupt, Interrupted};
 pub use observer::{NoObserver, Observer};

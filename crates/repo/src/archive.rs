@@ -7,28 +7,32 @@ mod file;
 mod marks;
 mod partial_segment;
 mod reused;
+mod rings;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use file::{WalFile, WalFrame};
 use jiff::Timestamp;
 pub use marks::WalMark;
 pub use partial_segment::PartialSegmentName;
-use pgformat::wal::{TimelineHistory, history_file_name, parse_history_file_name};
+use pgformat::wal::{Segment, TimelineHistory, history_file_name, parse_history_file_name};
 use pgformat::{Lsn, Timeline};
 use quietio::{Digest, WriteWindow};
 use store::{ListedObject, Upload};
 
 use self::partial_segment::SEGMENT_NAME_BYTES;
 use crate::crypto::seal::Sealer;
-use crate::format::v1::{RingRecord, TimelineRecord};
+use crate::format::v1::TimelineRecord;
 use crate::storage::parity::{PARITY, ParityUpload, Protection, parity_name};
 use crate::{Error, Format, Repository, Result};
 
 /// A segment's folder is named after the first 16 characters of its name, and so holds 4 GiB of one
 /// timeline's WAL.
 const FOLDER_NAME_BYTES: usize = 16;
+/// A later piece of a segment gets parity only from this size on. Parity takes at least 20 KiB, and the whole segment soon
+/// replaces the piece.
+const MIN_PIECE_BYTES_WITH_PARITY: usize = 512 << 10;
 
 /// Records that expiry removed the WAL segments before a position, so that their absence is not a gap.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,6 +52,27 @@ impl ExpiryMark {
 /// The LSN before which expiry has removed the WAL of `timeline`, if it has removed any.
 pub fn expired_before(marks: &[ExpiryMark], timeline: Timeline) -> Option<Lsn> {
     marks.iter().filter(|mark| timeline <= mark.highest_timeline).map(|mark| mark.before).max()
+}
+
+/// Lowers each mark to where the archive's `segments` really begin. The WAL that a mark covers may still be there: the
+/// expiry may have been killed, and anybody who may add can store a mark. Segments that are cut off from the later ones
+/// stay expired, since they would look like a gap.
+pub fn marks_of_absent(
+    marks: Vec<ExpiryMark>,
+    segments: impl Iterator<Item = Segment>,
+) -> Vec<ExpiryMark> {
+    let starts_by_end = BTreeMap::from_iter(segments.map(|it| (it.end(), it.start)));
+    let lower = |mark: ExpiryMark| {
+        let last =
+            starts_by_end.keys().next_back().map_or(mark.before, |&end| end.min(mark.before));
+        let mut before =
+            starts_by_end.range(last..).next().filter(|it| *it.1 < last).map_or(last, |it| *it.0);
+        while let Some(&start) = starts_by_end.get(&before) {
+            before = start;
+        }
+        ExpiryMark { before, ..mark }
+    };
+    marks.into_iter().map(lower).collect()
 }
 
 impl TimelineRecord {
@@ -139,10 +164,10 @@ impl<'r> WalObjects<'r> {
 
     fn list_held_by(&self, number: u32) -> Result<Vec<ListedObject>> {
         let prefix = self.prefix("wal", number);
-        let in_its_folder = |ListedObject { name: path, size, etag }| {
-            let (folder, name) = path.split_once('/')?;
+        let in_its_folder = |listed: ListedObject| {
+            let (folder, name) = listed.name.split_once('/')?;
             let is_in_place = self.folder_of(name) == format!("{prefix}/{folder}");
-            is_in_place.then(|| ListedObject { name: name.into(), size, etag })
+            is_in_place.then(|| ListedObject { name: name.into(), ..listed.clone() })
         };
         Ok(self.repository.store.list(&prefix)?.into_iter().filter_map(in_its_folder).collect())
     }
@@ -183,7 +208,10 @@ impl<'r> WalObjects<'r> {
     /// Opens an archived WAL file. Returns `None` only if the storage reports that the file does not exist;
     /// any other failure is an error.
     pub fn open(&self, name: &str) -> Result<Option<WalFile>> {
-        WalFile::open(self.repository.store(), self.object_of(name))
+        let (store, object) = (self.repository.store(), self.object_of(name));
+        store.or_from_second(&object, WalFile::open(store, object.clone()), |second| {
+            WalFile::open(second, object.clone())
+        })
     }
 
     /// Stores a WAL file durably. Returns false, and changes nothing, if the archive has a file of that name.
@@ -195,6 +223,66 @@ impl<'r> WalObjects<'r> {
         window: &Arc<WriteWindow>,
     ) -> Result<bool> {
         Ok(self.upload(name, frames, origin, Timestamp::now(), window)?.finish()?)
+    }
+
+    /// Sends a WAL file, which stays invisible until the caller finishes the upload.
+    pub fn send_ahead(
+        &self,
+        name: &str,
+        frames: &[WalFrame],
+        origin: Option<Digest>,
+        window: &Arc<WriteWindow>,
+    ) -> Result<impl FnOnce() -> Result<bool> + use<>> {
+        let mut upload = self.upload(name, frames, origin, Timestamp::now(), window)?;
+        upload.send_ahead()?;
+        Ok(move || Ok(upload.finish()?))
+    }
+
+    /// Stores as a piece the bytes of `run`, which lies at an offset in `segment`, that directly follow the `known` bytes of
+    /// the segment. Returns how many bytes that took.
+    pub fn extend(
+        &self,
+        segment: &str,
+        known: usize,
+        (offset, run): (usize, &[u8]),
+    ) -> Result<u64> {
+        let new =
+            known.checked_sub(offset).and_then(|skipped| run.get(skipped..)).unwrap_or_default();
+        if new.is_empty() {
+            return Ok(0);
+        }
+        let frames = crate::Encoder::new(self.repository.compression(None)?).encode_wal_file(new);
+        let name = PartialSegmentName::name(segment, known..known + new.len());
+        self.put(&name, &frames, None, &Arc::new(WriteWindow::new(1 << 20)))?;
+        Ok(frames.iter().map(|it| it.stored_bytes() as u64).sum())
+    }
+
+    /// Opens several WAL files and applies `read` to each, in object storage at once. An absent file gives `None`.
+    pub fn read_each<T: Send>(
+        &self,
+        names: &[&String],
+        read: impl Fn(WalFile) -> Result<T> + Sync,
+    ) -> Vec<Result<Option<T>>> {
+        self.repository.store.each(names, |name| self.open(name)?.map(&read).transpose())
+    }
+
+    /// Deletes those of the partial files `names` whose bytes are all in one of `others`, if this user may delete.
+    pub fn delete_superseded<'n>(
+        &self,
+        names: impl IntoIterator<Item = &'n String>,
+        others: &BTreeSet<String>,
+    ) -> Result<()> {
+        let (store, has_parity) =
+            (self.repository.store(), self.repository.format()? == Format::V1);
+        let superseded =
+            names.into_iter().filter(|name| PartialSegmentName::is_superseded(name, others));
+        let tidy = |object: &String| {
+            if has_parity { store.tidy_with_parity(object) } else { store.tidy(object) }
+        };
+        store
+            .each(&Vec::from_iter(superseded.map(|name| self.object_of(name))), tidy)
+            .into_iter()
+            .try_for_each(|it| it.map(drop))
     }
 
     /// Stores a file durably. An existing file of that name stays until the new one is durable.
@@ -226,7 +314,16 @@ impl<'r> WalObjects<'r> {
     ) -> Result<Box<dyn Upload>> {
         let (store, object) = (self.repository.store(), self.object_of(name));
         let protection = Protection::of_wal(self.repository.format()? >= Format::V2);
-        let mut upload = ParityUpload::start(store, &object, protection, Arc::clone(window))?;
+        let mut upload = match PartialSegmentName::range(name) {
+            Some(piece)
+                if store.is_remote()
+                    && piece.start > 0
+                    && piece.len() < MIN_PIECE_BYTES_WITH_PARITY =>
+            {
+                store.create(&object, Arc::clone(window))?
+            }
+            _ => ParityUpload::start(store, &object, protection, Arc::clone(window))?,
+        };
         // Timeline history files are encrypted as metadata, because expiry reads them on hosts that have only
         // the host key, which cannot decrypt data.
         let is_data = parse_history_file_name(name).is_none();
@@ -253,42 +350,6 @@ impl<'r> WalObjects<'r> {
     /// if that folder is empty.
     pub fn remove_empty_folder(&self, name: &str) {
         self.repository.store.remove_empty_prefix(&self.folder_of(name));
-    }
-
-    /// Lists the repository's records of where this cluster's WAL receivers keep their ring buffer files,
-    /// which hold WAL that is not archived yet.
-    pub fn rings(&self) -> Result<Vec<RingRecord>> {
-        let listed = self.repository.store.list(&self.prefix("receivers", 0))?;
-        listed.iter().filter_map(|object| self.ring(&object.name).transpose()).collect()
-    }
-
-    pub fn ring(&self, id: &str) -> Result<Option<RingRecord>> {
-        self.repository.store.record(&self.ring_object(id))
-    }
-
-    pub fn has_ring(&self, id: &str) -> Result<bool> {
-        Ok(self.repository.store.has(&self.ring_object(id))?)
-    }
-
-    /// Registers a WAL receiver's ring buffer file as possibly holding WAL that belongs in this archive,
-    /// whichever archive `ring` names.
-    pub fn record_ring(&self, ring: &RingRecord) -> Result<()> {
-        let ring = &RingRecord { archive: self.number(), ..ring.clone() };
-        // The repository notes the path of each WAL receiver's ring buffer file. Overwrite any earlier note
-        // for this ring, since the file may have been moved.
-        self.repository.store.replace_record(&self.ring_object(&ring.id), ring)
-    }
-
-    /// Deletes the repository's record of a receiver's WAL ring file. Returns whether there was a record,
-    /// readable or not.
-    pub fn forget_ring(&self, id: &str) -> Result<bool> {
-        let was_there = self.has_ring(id)?;
-        self.repository.store.delete_with_parity(&self.ring_object(id))?;
-        Ok(was_there)
-    }
-
-    fn ring_object(&self, id: &str) -> String {
-        format!("{}/{id}", self.prefix("receivers", 0))
     }
 
     /// Records when a timeline first reached the archive. Does nothing if the timeline already has a record.

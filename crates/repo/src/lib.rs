@@ -24,6 +24,7 @@ mod write;
 
 pub use archive::{
     ExpiryMark, PartialSegmentName, WalFile, WalFrame, WalMark, WalObjects, expired_before,
+    marks_of_absent,
 };
 pub use clock::is_in_future;
 pub use crypto::key_files::{Recipient, generate_identity};
@@ -36,9 +37,10 @@ pub use format::v1::{
     HeldWal, Lineage, Listings, Method, Origin, PackId, PackKind, ParentInfo, RingRecord, RunKind,
     RunRecord, ScheduledBackup, Sizes, SourceInfo, TimelineRecord, WalSample, push_extent,
 };
-pub use maintenance::{copy, expire, mend, reread, verify};
+pub use maintenance::{copy, expire, mend, protection, reread, verify};
 pub use metadata::adoption::Adoptions;
 pub use metadata::backup_list::{BackupList, ListedBackup};
+pub use metadata::followers::FollowerRecord;
 pub use metadata::generations::generation_of;
 pub use metadata::lease::{Lease, Leased};
 pub use metadata::repository_id::{Initialized, Provenance};

@@ -4,5 +4,6 @@ mod cache;
 pub mod copy;
 pub mod expire;
 pub mod mend;
+pub mod protection;
 pub mod reread;
 pub mod verify;

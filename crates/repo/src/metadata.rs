@@ -4,6 +4,7 @@ pub(crate) mod adoption;
 pub(crate) mod backup_list;
 mod backup_order;
 pub(crate) mod encryption;
+pub(crate) mod followers;
 pub(crate) mod generations;
 mod header;
 pub(crate) mod lease;

@@ -19,6 +19,12 @@ pub enum Error {
     InUse { path: PathBuf },
 
     #[error(
+        "cannot use the ring buffer file {path:?}: it is on an SMB share, where nobody else can read a locked file\n\
+         hint: keep the ring buffer file on a local disk; for `wal stream`, name it with --ring"
+    )]
+    OnSmb { path: PathBuf },
+
+    #[error(
         "cannot read the ring buffer file {path:?}: the file is not a ring buffer\n\
          hint: check the path; to create a ring buffer, give a path where no file exists"
     )]

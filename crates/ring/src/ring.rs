@@ -45,6 +45,12 @@ impl Ring {
     /// A missing file is created with `size` bytes, and an existing ring keeps its size. A file that is not a
     /// ring is refused and left unchanged.
     pub fn open(path: &Path, size: u64) -> Result<(Self, Vec<Entry>)> {
+        let folder =
+            std::path::absolute(path).ok().and_then(|it| std::fs::File::open(it.parent()?).ok());
+        // The writer's lock would keep a restore from reading the last commits.
+        if file::open_for_reading(path).ok().or(folder).is_some_and(quietio::is_on_smb) {
+            return Err(Error::OnSmb { path: path.to_owned() });
+        }
         let opened = match file::open_for_writing(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 if size < SMALLEST_RING_BYTES {

@@ -6,28 +6,37 @@
 
 mod address;
 mod client;
+mod conditional;
 mod credentials;
+mod failure;
+mod http_client;
 mod listing;
-mod reading;
 mod transport;
+mod versions;
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use address::{Service, StoreUrl};
 use bytes::Bytes;
-pub use credentials::Environment;
-use object_store::PutPayload;
+pub use conditional::ConditionalWrites;
+use object_store::GetRange;
+use parking_lot::Mutex;
 use quietio::{Interrupt, WriteWindow};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
 pub use transport::{RequestCounter, RequestCounts};
+pub use versions::{Bucket, DefaultRetention, Version};
 
-use self::client::Client;
-use self::reading::{CloudObject, PrefetchedRanges};
-use crate::{Error, ListedObject, Object, Result, Store, Upload};
+use self::client::{Client, Put};
+pub(crate) use self::conditional::TRIAL;
+use self::failure::Failure;
+use crate::remote_object::{
+    FetchedRange, OnFetched, PrefetchedRanges, RangeSource, RemoteObject, TAIL_BYTES,
+};
+use crate::{Environment, Error, ListedObject, Object, Result, Store, Upload};
 
-/// The object that is written twice to test that the service refuses to overwrite an existing object.
-const TEST_OBJECT_NAME: &str = "conditional-write-trial";
 /// An upload is held in memory until it finishes, so its size is limited. The limit leaves room for
 /// PostgreSQL's largest WAL segment, 1 GiB.
 const MAX_OBJECT_BYTES: usize = 1280 << 20;
@@ -36,7 +45,7 @@ const MAX_OBJECT_BYTES: usize = 1280 << 20;
 pub struct CloudStore {
     client: Arc<Client>,
     prefetched: Arc<PrefetchedRanges>,
-    has_conditional_writes: Arc<AtomicBool>,
+    conditional_writes: Arc<Mutex<Option<ConditionalWrites>>>,
 }
 
 impl CloudStore {
@@ -49,11 +58,7 @@ impl CloudStore {
         interrupt: Interrupt,
     ) -> Result<Self> {
         let client = Arc::new(Client::new(address, environment, requests, interrupt)?);
-        Ok(CloudStore {
-            client,
-            prefetched: Arc::default(),
-            has_conditional_writes: Arc::default(),
-        })
+        Ok(CloudStore { client, prefetched: Arc::default(), conditional_writes: Arc::default() })
     }
 
     /// Returns the store's address, including the endpoint, region and other settings found in the
@@ -62,17 +67,68 @@ impl CloudStore {
         &self.client.address
     }
 
-    fn require_conditional_writes(&self) -> Result<()> {
-        if self.has_conditional_writes.load(Ordering::Relaxed) {
-            return Ok(());
-        }
-        let write = || self.client.put(TEST_OBJECT_NAME, PutPayload::from_static(b"\n"), None);
-        if write()? && write()? {
-            return Err(self.client.lacks_conditional_writes());
-        }
-        self.has_conditional_writes.store(true, Ordering::Relaxed);
-        Ok(())
+    fn open_range(
+        &self,
+        name: &str,
+        version: Option<String>,
+        range: Option<GetRange>,
+    ) -> Result<Box<dyn Object>> {
+        let tail = self.client.runtime().block_on(self.client.get(name, version.clone(), range))?;
+        let source = CloudRanges { client: Arc::clone(&self.client), version };
+        Ok(Box::new(RemoteObject::new(source, &self.prefetched, name, tail)))
     }
+
+    /// A range request on an empty object would fail.
+    fn open_sized(
+        &self,
+        name: &str,
+        version: Option<String>,
+        size: u64,
+    ) -> Result<Box<dyn Object>> {
+        self.open_range(
+            name,
+            version,
+            (size > TAIL_BYTES).then(|| GetRange::Offset(size - TAIL_BYTES)),
+        )
+    }
+
+    fn size_of(&self, name: &str) -> Result<Option<u64>> {
+        let found = self.client.runtime().block_on(self.client.head(name));
+        Ok(found
+            .map_err(|failure| self.client.failed("read", name, failure))?
+            .map(|it| it.meta.size))
+    }
+}
+
+struct CloudRanges {
+    client: Arc<Client>,
+    version: Option<String>,
+}
+
+impl RangeSource for CloudRanges {
+    fn location(&self) -> String {
+        self.client.address.base_url()
+    }
+
+    fn get(&self, name: &str, range: Range<u64>) -> Result<FetchedRange> {
+        self.client.runtime().block_on(self.client.get(
+            name,
+            self.version.clone(),
+            Some(range.into()),
+        ))
+    }
+
+    fn get_in_background(&self, name: &str, range: Range<u64>, on_fetched: OnFetched) {
+        let (client, name, version) =
+            (Arc::clone(&self.client), name.to_owned(), self.version.clone());
+        self.client.runtime().spawn(async move {
+            on_fetched(client.get(&name, version, Some(range.into())).await.ok())
+        });
+    }
+}
+
+fn is_data(object: &ListedObject) -> bool {
+    !object.name.starts_with(TRIAL)
 }
 
 impl Store for CloudStore {
@@ -85,7 +141,6 @@ impl Store for CloudStore {
     }
 
     fn is_empty(&self) -> Result<bool> {
-        let is_data = |object: &ListedObject| object.name != TEST_OBJECT_NAME;
         Ok(!self.client.list("", is_data)?.iter().any(is_data))
     }
 
@@ -95,27 +150,37 @@ impl Store for CloudStore {
 
     fn create(&self, name: &str, _: Arc<WriteWindow>) -> Result<Box<dyn Upload>> {
         let (store, name) = (self.clone(), name.to_owned());
-        Ok(Box::new(CloudUpload { store, name, parts: Vec::new(), length: 0 }))
+        Ok(Box::new(CloudUpload { store, name, parts: Vec::new(), length: 0, running: None }))
     }
 
     fn open(&self, name: &str) -> Result<Box<dyn Object>> {
-        Ok(Box::new(CloudObject::open(&self.client, &self.prefetched, name)?))
+        // Azure does not support suffix ranges.
+        if self.client.address.service == Service::Azure {
+            return self.open_sized(name, None, self.size_of(name)?.unwrap_or(0));
+        }
+        match self.open_range(name, None, Some(GetRange::Suffix(TAIL_BYTES))) {
+            Err(error)
+                if !error.is_not_found()
+                    && !is_outage(&error)
+                    && self.size_of(name).is_ok_and(|it| it == Some(0)) =>
+            {
+                self.fetch(name)
+            }
+            opened => opened,
+        }
     }
 
     fn fetch(&self, name: &str) -> Result<Box<dyn Object>> {
-        Ok(Box::new(CloudObject::fetch(&self.client, &self.prefetched, name)?))
+        self.open_range(name, None, None)
     }
 
     fn has(&self, name: &str) -> Result<bool> {
-        match self.client.head(name) {
-            Err(error) if error.is_not_found() => Ok(false),
-            found => found.map(|_| true),
-        }
+        Ok(self.size_of(name)?.is_some())
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<ListedObject>> {
         let mut found = self.client.list(prefix, |_| false)?;
-        found.retain(|object| object.name != TEST_OBJECT_NAME);
+        found.retain(is_data);
         found.sort();
         Ok(found)
     }
@@ -124,8 +189,18 @@ impl Store for CloudStore {
         let mut found = self.client.list("", |object| *object.name >= *end)?;
         // S3's directory buckets list names in no order, so a listing that is cut short proves nothing there.
         let is_sorted = found.is_sorted_by_key(|object| object.name.split('/').next());
-        found.retain(|object| *object.name < *end && object.name != TEST_OBJECT_NAME);
+        found.retain(|object| *object.name < *end && is_data(object));
         Ok(is_sorted.then_some(found))
+    }
+
+    fn bucket(&self) -> Option<Bucket> {
+        (self.client.address.service == Service::S3).then(|| Bucket(self.clone()))
+    }
+
+    fn conditional_writes(&self) -> Result<ConditionalWrites> {
+        let mut known = self.conditional_writes.lock();
+        let found = known.map_or_else(|| self.client.find_conditional_writes(), Ok)?;
+        Ok(*known.insert(found))
     }
 
     fn delete(&self, name: &str) -> Result<()> {
@@ -143,11 +218,33 @@ impl Store for CloudStore {
     }
 }
 
+/// Whether a request has failed despite its retries, so that another would only wait as long again.
+fn is_outage(error: &Error) -> bool {
+    error
+        .cause
+        .get_ref()
+        .and_then(|it| it.downcast_ref::<Failure>())
+        .is_some_and(Failure::is_passing)
+}
+
 struct CloudUpload {
     store: CloudStore,
     name: String,
     parts: Vec<Bytes>,
     length: usize,
+    running: Option<RunningPut>,
+}
+
+/// An upload that has sent all but its last byte, or is about to. Dropping it breaks the request off.
+struct RunningPut {
+    may_finish: watch::Sender<bool>,
+    task: JoinHandle<std::result::Result<bool, Failure>>,
+}
+
+impl Drop for RunningPut {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
 }
 
 impl CloudUpload {
@@ -158,8 +255,29 @@ impl CloudUpload {
         let cause = io::Error::other(
             "the upload is larger than pgquiet's limit of 1280 MiB for one file in object storage",
         );
-        let hint = Some("use a smaller --pack-size");
-        Err(Error { hint, ..self.store.client.failed("write", &self.name, cause) })
+        let location = format!("{}/{}", self.store.location(), self.name);
+        Err(Error { action: "write", location, cause, hint: Some("use a smaller --pack-size") })
+    }
+
+    fn put(&self) -> Result<Put> {
+        self.check_length()?;
+        Ok(Put::conditional(&self.name, self.parts.iter().cloned().collect()))
+    }
+
+    fn create(&mut self) -> Result<bool> {
+        let (put, writes, client) =
+            (self.put()?, self.store.conditional_writes()?, &self.store.client);
+        let created = client.runtime().block_on(async {
+            match self.running.take() {
+                Some(mut running) => {
+                    running.may_finish.send_replace(true);
+                    (&mut running.task).await.expect("an upload's task should not panic")
+                }
+                None if writes == ConditionalWrites::Atomic => client.put_conditionally(&put).await,
+                None => client.put_after_looking(put, writes).await,
+            }
+        });
+        created.map_err(|failure| client.failed("write", &self.name, failure))
     }
 }
 
@@ -171,19 +289,32 @@ impl Upload for CloudUpload {
         Ok(())
     }
 
-    fn finish(self: Box<Self>) -> Result<bool> {
-        self.check_length()?;
-        self.store.require_conditional_writes()?;
-        let token = format!(
-            "{:016x}",
-            getrandom::u64()
-                .expect("cannot get a random number to identify an upload from the kernel")
-        );
-        self.store.client.put(&self.name, self.parts.into_iter().collect(), Some(&token))
+    fn send_ahead(&mut self) -> Result<()> {
+        if self.length > 0 && self.store.conditional_writes()? == ConditionalWrites::Atomic {
+            let ((may_finish, gate), client) =
+                (watch::channel(false), Arc::clone(&self.store.client));
+            let put = Put { may_finish: Some(gate), ..self.put()? };
+            let task = self
+                .store
+                .client
+                .runtime()
+                .spawn(async move { client.put_conditionally(&put).await });
+            self.running = Some(RunningPut { may_finish, task });
+        }
+        Ok(())
     }
 
-    fn finish_replacing(self: Box<Self>) -> Result<()> {
-        self.check_length()?;
-        self.store.client.overwrite(&self.name, self.parts.into_iter().collect())
+    fn finish(mut self: Box<Self>) -> Result<bool> {
+        self.create()
+    }
+
+    /// A bucket's policy may allow only conditional writes, so one is tried first.
+    fn finish_replacing(mut self: Box<Self>) -> Result<()> {
+        if self.create()? {
+            return Ok(());
+        }
+        let client = &self.store.client;
+        let replaced = client.runtime().block_on(client.put(&self.put()?.unconditional()));
+        replaced.map_err(|failure| client.failed("replace", &self.name, failure))
     }
 }

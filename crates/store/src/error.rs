@@ -16,6 +16,11 @@ impl Error {
         self.cause.kind() == io::ErrorKind::NotFound
     }
 
+    /// Whether the store does not allow this user the operation.
+    pub fn is_denied(&self) -> bool {
+        self.cause.kind() == io::ErrorKind::PermissionDenied
+    }
+
     pub fn is_out_of_space(&self) -> bool {
         quietio::is_out_of_space(&self.cause)
     }

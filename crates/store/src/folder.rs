@@ -13,16 +13,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use jiff::Timestamp;
 use nix::unistd::{Uid, setfsgid, setfsuid};
 use quietio::{Appender, Buffer, DIRECT_ALIGNMENT, Reader, SourceFile, WriteWindow};
 use tempfile::TempPath;
 
 use crate::{Error, ListedObject, Object, Result, Store, Upload};
 
-const UPLOAD_FOLDER: &str = "tmp";
+pub(crate) const UPLOAD_FOLDER: &str = "tmp";
 const UPLOAD_PREFIX: &str = "upload-";
 /// Folders are private by default, because a backup holds every row and password hash of its cluster.
 const DIRECTORY_MODE: u32 = 0o700;
+const MAX_STALE_RETRIES: u32 = 4;
+/// Where uploads are not locked, one that has not grown for this long has been abandoned.
+const MAX_UNLOCKED_AGE: std::time::Duration = std::time::Duration::from_secs(24 * 3600);
 
 #[derive(Clone)]
 pub struct FolderStore {
@@ -50,18 +54,35 @@ fn detect_dangling_symlink(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     }
 }
 
+/// Repeats an operation on a path while NFS answers ESTALE. It does so when another host has deleted or replaced a file
+/// or folder that this one knew, and the next try looks the path up again.
+fn unless_stale<T>(mut operation: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    for _ in 0..MAX_STALE_RETRIES {
+        match operation() {
+            Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {}
+            outcome => return outcome,
+        }
+    }
+    operation()
+}
+
+fn modified_at(metadata: &fs::Metadata) -> Timestamp {
+    Timestamp::new(metadata.mtime(), metadata.mtime_nsec() as i32).unwrap_or(Timestamp::MAX)
+}
+
 /// Returns the entries of a folder, or an empty list if the folder does not exist.
 fn entries(folder: &Path) -> Result<Vec<fs::DirEntry>> {
-    match fs::read_dir(folder).map_err(detect_dangling_symlink(folder)) {
+    match unless_stale(|| fs::read_dir(folder)?.collect()).map_err(detect_dangling_symlink(folder))
+    {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries.and_then(Iterator::collect).map_err(failed("list", folder)),
+        entries => entries.map_err(failed("list", folder)),
     }
 }
 
 /// Syncs a folder. A missing folder is not an error: another process removed it once it was empty, so it has
 /// no entries to make durable.
 fn sync_if_exists(folder: &Path) -> io::Result<()> {
-    match quietio::sync_directory(folder) {
+    match unless_stale(|| quietio::sync_directory(folder)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome,
     }
@@ -114,6 +135,12 @@ impl FolderStore {
         }
     }
 
+    /// Whether a path failed because an object has the name of one of its folders. As in object storage, that hides nothing
+    /// and is no error, or whoever may add objects could stop every reader.
+    fn is_below_file(&self, error: &io::Error) -> bool {
+        error.kind() == io::ErrorKind::NotADirectory && self.root.is_dir()
+    }
+
     fn make_folder_of(&self, target: &Path) -> io::Result<()> {
         self.make_folder(target.parent().unwrap_or(&self.root), self.folder_and_file_modes()?.0)
     }
@@ -133,7 +160,10 @@ impl FolderStore {
             let (file, path) = builder.tempfile_in(&uploads)?.into_parts();
             // A failure to lock the temporary file is harmless: on a filesystem without locks,
             // `discard_abandoned_uploads` cannot lock the file either, and so leaves it alone.
-            let _ = file.lock();
+            // On SMB, the lock would fail every read of the object until the writer has closed it.
+            if !quietio::is_on_smb(&file) {
+                let _ = file.lock();
+            }
             // Until the new temporary file was locked, another process could take it for abandoned and delete
             // it. If that happened, create another.
             if file.metadata()?.nlink() > 0 {
@@ -156,13 +186,16 @@ impl FolderStore {
             for entry in new {
                 let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
                 let path = entry.path();
-                match fs::metadata(&path).map_err(detect_dangling_symlink(&path)) {
+                match unless_stale(|| fs::metadata(&path)).map_err(detect_dangling_symlink(&path)) {
                     Ok(metadata) if metadata.is_dir() => {
                         Self::list_into(&path, &format!("{name}/"), found)?
                     }
-                    Ok(metadata) => {
-                        found.push(ListedObject { name, size: metadata.len(), etag: None })
-                    }
+                    Ok(metadata) => found.push(ListedObject {
+                        name,
+                        size: metadata.len(),
+                        etag: None,
+                        stored_at: modified_at(&metadata),
+                    }),
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                     Err(error) => return Err(failed("examine", &path)(error)),
                 }
@@ -203,22 +236,32 @@ impl Store for FolderStore {
 
     fn create(&self, name: &str, window: Arc<WriteWindow>) -> Result<Box<dyn Upload>> {
         let target = self.root.join(name);
-        let (file, temporary) = as_owner_of(&self.root, || self.start_upload(&target))
-            .map_err(failed("create", &target))?;
+        let (file, temporary) =
+            as_owner_of(&self.root, || unless_stale(|| self.start_upload(&target)))
+                .map_err(failed("create", &target))?;
         let (store, appender) = (self.clone(), Appender::new(file, window));
         Ok(Box::new(FileUpload { store, appender, temporary, target, write_failed: false }))
     }
 
     fn open(&self, name: &str) -> Result<Box<dyn Object>> {
         let path = self.root.join(name);
-        let opened = self.reader.open(&path).map_err(detect_dangling_symlink(&path));
+        let opened = match unless_stale(|| self.reader.open(&path)) {
+            Ok(file) if file.metadata().is_dir() => Err(io::ErrorKind::NotFound.into()),
+            Err(error) if self.is_below_file(&error) => Err(io::ErrorKind::NotFound.into()),
+            opened => opened.map_err(detect_dangling_symlink(&path)),
+        };
         let file = opened.map_err(failed("open", &path))?;
-        Ok(Box::new(FileObject { file, path }))
+        Ok(Box::new(FileObject { file, path, reader: self.reader.clone() }))
     }
 
     fn list(&self, prefix: &str) -> Result<Vec<ListedObject>> {
         let mut found = Vec::new();
-        Self::list_into(&self.root.join(prefix), "", &mut found)?;
+        match Self::list_into(&self.root.join(prefix), "", &mut found) {
+            Err(error)
+                if self.is_below_file(&error.cause)
+                    && self.root.join(prefix).ancestors().any(Path::is_file) => {}
+            listed => listed?,
+        }
         self.root_known_to_exist.fetch_or(!found.is_empty(), Ordering::Relaxed);
         found.sort();
         Ok(found)
@@ -226,7 +269,7 @@ impl Store for FolderStore {
 
     fn delete(&self, name: &str) -> Result<()> {
         let path = self.root.join(name);
-        match fs::remove_file(&path).map_err(detect_dangling_symlink(&path)) {
+        match unless_stale(|| fs::remove_file(&path)).map_err(detect_dangling_symlink(&path)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             outcome => outcome
                 .and_then(|()| sync_if_exists(path.parent().unwrap_or(&self.root)))
@@ -252,13 +295,24 @@ impl Store for FolderStore {
             // NFS grants an exclusive lock only on a file open for writing.
             if entry.file_name().to_string_lossy().starts_with(UPLOAD_PREFIX)
                 && let Ok(file) = File::options().write(true).open(entry.path())
-                && file.try_lock().is_ok()
+                && is_abandoned(&file)
             {
                 // Another process may have removed the abandoned file first.
                 let _ = fs::remove_file(entry.path());
             }
         }
         Ok(())
+    }
+}
+
+fn is_abandoned(upload: &File) -> bool {
+    let is_old = |it: fs::Metadata| {
+        it.modified().is_ok_and(|at| at.elapsed().is_ok_and(|age| age > MAX_UNLOCKED_AGE))
+    };
+    if quietio::is_on_smb(upload) {
+        upload.metadata().is_ok_and(is_old)
+    } else {
+        upload.try_lock().is_ok()
     }
 }
 
@@ -276,7 +330,7 @@ impl FileUpload {
             return Err(io::Error::other("an earlier write to this file failed"));
         }
         self.appender.finish()?;
-        let rename = || rename(&self.temporary, &self.target);
+        let rename = || unless_stale(|| rename(&self.temporary, &self.target));
         let created = match rename() {
             // The destination folder was empty during the upload, so another process may have removed it with
             // `remove_empty_prefix`. Create it again.
@@ -286,6 +340,10 @@ impl FileUpload {
             }
             outcome => outcome?,
         };
+        // A caller would try again for ever if the object could neither be opened nor stored.
+        if !created && self.target.is_dir() {
+            return Err(io::ErrorKind::IsADirectory.into());
+        }
         // The folder is synced even if another writer created the object first. The caller will rely on that
         // object, and the other writer may not have synced the folder yet.
         self.target.parent().map_or(Ok(()), sync_if_exists)?;
@@ -305,7 +363,7 @@ impl Upload for FileUpload {
     }
 
     fn finish_replacing(mut self: Box<Self>) -> Result<()> {
-        let renamed = self.publish(|from, to| fs::rename(from, to).map(|()| true));
+        let renamed = self.publish(|from, to| quietio::rename(from, to).map(|()| true));
         renamed.map(drop).map_err(failed("replace", &self.target))
     }
 }
@@ -313,16 +371,34 @@ impl Upload for FileUpload {
 struct FileObject {
     file: SourceFile,
     path: PathBuf,
+    reader: Reader,
+}
+
+impl FileObject {
+    /// On NFS, an open file is lost once another host deletes or replaces it. Its path then tells which has happened.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        let read = match self.file.read_at(buffer, offset) {
+            Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {
+                unless_stale(|| self.reader.open(&self.path)?.read_at(buffer, offset))
+            }
+            read => read,
+        };
+        read.map_err(failed("read", &self.path))
+    }
 }
 
 impl Object for FileObject {
+    fn stored_at(&self) -> Option<Timestamp> {
+        Some(modified_at(self.file.metadata()))
+    }
+
     fn size(&self) -> u64 {
         self.file.metadata().len()
     }
 
     fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; length.min(self.size().saturating_sub(offset) as usize)];
-        let length = self.file.read_at(&mut bytes, offset).map_err(failed("read", &self.path))?;
+        let length = self.read_at(&mut bytes, offset)?;
         bytes.truncate(length);
         Ok(bytes)
     }
@@ -330,8 +406,7 @@ impl Object for FileObject {
     fn read_into(&self, buffer: &mut Buffer, offset: u64, length: usize) -> Result<Range<usize>> {
         let lead = offset as usize % DIRECT_ALIGNMENT;
         let aligned = &mut buffer[..(lead + length).next_multiple_of(DIRECT_ALIGNMENT)];
-        let filled =
-            self.file.read_at(aligned, offset - lead as u64).map_err(failed("read", &self.path))?;
+        let filled = self.read_at(aligned, offset - lead as u64)?;
         Ok(lead.min(filled)..(lead + length).min(filled))
     }
 

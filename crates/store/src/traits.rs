@@ -4,21 +4,25 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use quietio::{Buffer, WriteWindow};
+use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
+use crate::{Bucket, ConditionalWrites, Result};
 
 /// The most bytes of a stored file that one call of [`Object::read_into`] can read: a buffer's size, less
 /// room to align both ends for direct I/O.
 pub const MAX_BUFFERED_READ: usize = quietio::BUFFER_BYTES - 2 * quietio::DIRECT_ALIGNMENT;
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ListedObject {
     /// The object's name, relative to the prefix that was listed.
     pub name: String,
     pub size: u64,
     /// The ETag, which changes with the object's contents. `None` for a file in a folder.
     pub etag: Option<String>,
+    /// When the store took the object, by its own clock. A writer over a network cannot choose this.
+    pub stored_at: Timestamp,
 }
 
 pub trait Store: Send + Sync {
@@ -63,6 +67,16 @@ pub trait Store: Send + Sync {
         Ok(None)
     }
 
+    /// The S3 bucket that holds the objects, if one does.
+    fn bucket(&self) -> Option<Bucket> {
+        None
+    }
+
+    /// Finds out how surely [`Upload::finish`] leaves an existing object alone. This may write to the store.
+    fn conditional_writes(&self) -> Result<ConditionalWrites> {
+        Ok(ConditionalWrites::Atomic)
+    }
+
     /// Durably removes an object. Removing an object that does not exist succeeds.
     fn delete(&self, name: &str) -> Result<()>;
 
@@ -99,6 +113,12 @@ pub trait Upload: Send {
     /// Appends bytes to the object. After an error, the upload can no longer be finished.
     fn append(&mut self, bytes: &[u8]) -> Result<()>;
 
+    /// Sends the appended bytes, which must be all, while the object stays invisible. Uploads can thus overlap, and yet
+    /// finish in a chosen order.
+    fn send_ahead(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes the object durable and then visible. Returns false if an object with that name already exists.
     fn finish(self: Box<Self>) -> Result<bool>;
 
@@ -118,6 +138,11 @@ pub struct PrefetchGuard {
 /// end of the object.
 pub trait Object: Send + Sync {
     fn size(&self) -> u64;
+
+    /// When the store took the object, perhaps rounded down to a second. `None` if it does not come from a store.
+    fn stored_at(&self) -> Option<Timestamp> {
+        None
+    }
 
     fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>>;
 

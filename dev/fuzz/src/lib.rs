@@ -89,6 +89,7 @@ pub const TARGETS: &[Target] = targets! {
     messages::pace_change, pace_change_seeds;
     cloud::store_url, url_seeds;
     cloud::store_credentials, credential_seeds;
+    cloud::ssh_requests, request_seeds;
     typed::typed_value, value_seeds;
     typed::typed_time, time_seeds;
 };

@@ -52,7 +52,12 @@ impl Store for MemoryStore {
     fn list(&self, prefix: &str) -> Result<Vec<ListedObject>> {
         let listed = |(name, bytes): (&String, &Vec<u8>)| {
             let name = name.strip_prefix(prefix)?.strip_prefix('/')?.into();
-            Some(ListedObject { name, size: bytes.len() as u64, etag: None })
+            Some(ListedObject {
+                name,
+                size: bytes.len() as u64,
+                etag: None,
+                stored_at: Default::default(),
+            })
         };
         Ok(self.0.lock().unwrap().iter().filter_map(listed).collect())
     }

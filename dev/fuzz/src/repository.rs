@@ -63,6 +63,7 @@ fn run_commands(store: &MemoryStore) -> Option<()> {
         rules,
         named: Vec::new(),
         requirements: Default::default(),
+        distrusts_writers: true,
         dry_run: false,
     };
     let expired = expire::expire(&repository, &options, &workers, &NoObserver);

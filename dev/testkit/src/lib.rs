@@ -24,11 +24,14 @@
 //! restored.assert_checksums_pass();
 //! ```
 
+mod authority;
 mod builder;
 mod cleanup;
 mod cluster;
 mod disk;
 pub mod frames;
+mod gcs;
+mod http_mock;
 mod http_proxy;
 mod installation;
 mod intercept;
@@ -41,24 +44,28 @@ mod process;
 mod proxy;
 mod scratch;
 mod sql;
+mod sshd;
 mod template;
 mod user;
 mod verification;
 
+pub use authority::Authority;
 pub use builder::ClusterBuilder;
 pub use cleanup::Cleanup;
 pub use cluster::Cluster;
 pub use disk::{Disk, Filesystem, can_mount};
+pub use http_mock::{HttpMessage, HttpMock};
 pub use http_proxy::{HttpProxy, ProxyAction};
 pub use installation::{
     MAJORS, NEWEST_MAJOR, bin_dir, default_major, libfaketime, nvwal_library, search_path, tool,
 };
 pub use intercept::{Call, CallAction, Operation, intercept};
 pub use load::Load;
-pub use object_server::{BUCKET, ObjectServer};
+pub use object_server::{BUCKET, KMS_KEY, ObjectServer};
 pub use pooler::Pooler;
 pub use process::{Run, command, disable_run_timeout, state_home, wait_until};
 pub use proxy::{Link, Proxy};
 pub use scratch::{Scratch, files_under};
+pub use sshd::Sshd;
 pub use user::{as_server_user, give_to_server_user, is_root, privileged, server_user};
 pub use verification::assert_backup_verifies;

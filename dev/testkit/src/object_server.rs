@@ -9,10 +9,12 @@ use std::process::{Child, Command};
 
 use crate::installation::default_tools_dir;
 use crate::process::WAIT_TIMEOUT;
-use crate::{Cleanup, Run, Scratch, command, wait_until};
+use crate::{Authority, Cleanup, HttpMock, Run, Scratch, command, gcs, wait_until};
 
 /// The name of the store's only bucket or container.
 pub const BUCKET: &str = "backups";
+/// The name of MinIO's key for server-side encryption.
+pub const KMS_KEY: &str = "dummy-key";
 const ACCOUNT: &str = "dummyaccount";
 /// The secret key, which Azure requires to be Base64.
 const SECRET: &str = "ZHVtbXlzZWNyZXRkdW1teXNlY3JldA==";
@@ -27,13 +29,13 @@ const CREATE_CONTAINER: &str = "
     fetch(`http://127.0.0.1:${port}/${account}/${name}?restype=container`, { method: 'PUT', headers })
         .then(answer => process.exit(answer.status == 201 ? 0 : 1));";
 
-/// A running MinIO or Azurite server, which is killed when this value is dropped.
+/// A running MinIO, Azurite or fake-gcs-server, which is killed when this value is dropped.
 pub struct ObjectServer {
-    is_azure: bool,
+    scheme: &'static str,
     port: u16,
     child: Child,
     killer: Option<Cleanup>,
-    _scratch: Scratch,
+    scratch: Scratch,
 }
 
 fn program(path: &str) -> PathBuf {
@@ -58,10 +60,11 @@ impl ObjectServer {
         fs::create_dir_all(folder.join(BUCKET)).expect("cannot create the bucket");
         let mut minio = command(program("minio/bin/minio"));
         minio.envs([("MINIO_ROOT_USER", ACCOUNT), ("MINIO_ROOT_PASSWORD", SECRET)]);
+        minio.env("MINIO_KMS_SECRET_KEY", format!("{KMS_KEY}:{}=", "A".repeat(43)));
         minio.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]).env("HOME", &*scratch);
         let port = free_port();
         minio.args(["server", "--address", &format!("127.0.0.1:{port}")]).arg(folder);
-        Self::start(minio, port, false, scratch, "/minio/health/cluster", " 200 ")
+        Self::start(minio, port, "s3", scratch, "/minio/health/cluster", " 200 ")
     }
 
     /// Starts Azurite, with its data in memory.
@@ -78,15 +81,27 @@ impl ObjectServer {
             "--skipApiVersionCheck",
             "--silent",
         ]);
-        let server = Self::start(azurite, port, true, Scratch::new(), "/", "HTTP/");
+        let server = Self::start(azurite, port, "az", Scratch::new(), "/", "HTTP/");
         node().args(["-e", CREATE_CONTAINER, &port.to_string(), ACCOUNT, SECRET, BUCKET]).run();
         server
+    }
+
+    /// Starts fake-gcs-server, which pgquiet can use only through [`ObjectServer::behind_tls`].
+    pub fn fake_gcs() -> Self {
+        let (port, scratch) = (free_port(), Scratch::new());
+        fs::create_dir_all(scratch.join("data").join(BUCKET)).expect("cannot create the bucket");
+        let mut server = command(program("fake-gcs-server/fake-gcs-server"));
+        server.args(
+            "-scheme http -host 127.0.0.1 -backend memory -data data -log-level error".split(' '),
+        );
+        server.args(["-port", &port.to_string(), "-public-host", &format!("127.0.0.1:{port}")]);
+        Self::start(server, port, "gs", scratch, "/storage/v1/b", " 200 ")
     }
 
     fn start(
         mut command: Command,
         port: u16,
-        is_azure: bool,
+        scheme: &'static str,
         scratch: Scratch,
         page: &str,
         ready: &str,
@@ -119,7 +134,7 @@ impl ObjectServer {
             });
             answer.lines().next().is_some_and(|status| status.contains(ready))
         });
-        ObjectServer { is_azure, port, child, killer, _scratch: scratch }
+        ObjectServer { scheme, port, child, killer, scratch }
     }
 
     /// The port of 127.0.0.1 on which the server listens.
@@ -130,19 +145,47 @@ impl ObjectServer {
     /// Returns the URL of a folder in the bucket. `port` is the server's own port, or that of a proxy in
     /// front of it.
     pub fn url(&self, folder: &str, port: u16) -> String {
-        match self.is_azure {
-            true => format!("az://{BUCKET}/{folder}?endpoint=http://127.0.0.1:{port}/{ACCOUNT}"),
-            false => format!("s3://{BUCKET}/{folder}?endpoint=http://127.0.0.1:{port}"),
-        }
+        let account = if self.scheme == "az" { format!("/{ACCOUNT}") } else { String::new() };
+        format!("{}://{BUCKET}/{folder}?endpoint=http://127.0.0.1:{port}{account}", self.scheme)
     }
 
     /// Returns the service's usual environment variables for credentials: first the key's name, then its
     /// secret.
     pub fn credentials(&self) -> [(&'static str, &'static str); 2] {
-        match self.is_azure {
-            true => [("AZURE_STORAGE_ACCOUNT", ACCOUNT), ("AZURE_STORAGE_KEY", SECRET)],
-            false => [("AWS_ACCESS_KEY_ID", ACCOUNT), ("AWS_SECRET_ACCESS_KEY", SECRET)],
+        match self.scheme {
+            "az" => [("AZURE_STORAGE_ACCOUNT", ACCOUNT), ("AZURE_STORAGE_KEY", SECRET)],
+            "gs" => [("CLOUDSDK_CORE_PROJECT", ACCOUNT), ("GOOGLE_OAUTH_ACCESS_TOKEN", SECRET)],
+            _ => [("AWS_ACCESS_KEY_ID", ACCOUNT), ("AWS_SECRET_ACCESS_KEY", SECRET)],
         }
+    }
+
+    /// Starts an HTTPS server in front of this one. For fake-gcs-server, it also supplies what that lacks.
+    pub fn behind_tls(&self, authority: &Authority) -> HttpMock {
+        let (port, is_gcs) = (self.port, self.scheme == "gs");
+        HttpMock::with_tls(authority, move |request| {
+            if is_gcs { gcs::answer(request, port) } else { request.forward(port) }
+        })
+    }
+
+    /// Runs MinIO's client as the administrator. It knows this server as `store`.
+    pub fn mc(&self, arguments: &str) -> String {
+        self.mc_as(ACCOUNT, arguments)
+    }
+
+    pub fn mc_as(&self, user: &str, arguments: &str) -> String {
+        let mut mc = command(program("minio-client/bin/mc"));
+        mc.env("MC_HOST_store", format!("http://{user}:{SECRET}@127.0.0.1:{}", self.port));
+        mc.current_dir(&*self.scratch).args(["--config-dir", "mc"]).args(arguments.split(' ')).run()
+    }
+
+    /// Adds a MinIO user, with the administrator's secret, who may do only these S3 actions.
+    pub fn add_user(&self, name: &str, actions: &[&str]) {
+        let statement = serde_json::json!({ "Effect": "Allow", "Action": actions, "Resource": ["arn:aws:s3:::*"] });
+        let policy = serde_json::json!({ "Version": "2012-10-17", "Statement": [statement] });
+        fs::write(self.scratch.join(name), policy.to_string()).expect("cannot write a policy");
+        self.mc(&format!("admin user add store {name} {SECRET}"));
+        self.mc(&format!("admin policy create store {name} {name}"));
+        self.mc(&format!("admin policy attach store {name} --user {name}"));
     }
 }
 
@@ -153,7 +196,7 @@ impl Drop for ObjectServer {
     }
 }
 
-fn free_port() -> u16 {
+pub(crate) fn free_port() -> u16 {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("cannot listen");
     listener.local_addr().expect("the listener is bound").port()
 }

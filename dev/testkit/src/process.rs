@@ -30,7 +30,7 @@ const LONGEST_POLL: Duration = Duration::from_millis(250);
 /// `PGQUIET_*` or cloud provider's variable, and its default host does not exist.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let leads_elsewhere = |name: &OsStr| {
-        ["PG", "AWS_", "AZURE_", "GOOGLE_"]
+        ["PG", "AWS_", "AZURE_", "CLOUDSDK_", "GCE_", "GOOGLE_", "IDENTITY_", "SSH_"]
             .iter()
             .any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()))
     };

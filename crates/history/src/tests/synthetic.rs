@@ -165,6 +165,7 @@ impl Fixture {
     /// Expires all but the newest `last` backups and those that `requirements` protects.
     pub fn expire(&self, last: usize, requirements: &expire::Requirements) -> expire::Report {
         let options = expire::Options {
+            distrusts_writers: false,
             max_reread_bytes: u64::MAX,
             rules: expire::Rules {
                 last,

@@ -49,7 +49,7 @@ pub fn doctor(
         check_wal_archiving(&live, repository.zip(stored.as_ref()), findings);
     }
     if let Some((repository, stored)) = repository.zip(stored.as_ref()) {
-        check_repository(repository, stored, findings);
+        report.protection = check_repository(repository, stored, findings);
     }
     interrupt.check()?;
     Ok(report)
@@ -223,10 +223,19 @@ fn check_wal_archiving(
     }
 }
 
-fn check_repository(repository: &Repository, stored: &RepositoryState, findings: &mut Findings) {
-    if let Err(error) = repository.try_writing() {
-        findings.add_error(Critical, Topic::Repository, &error.into());
-    }
+fn check_repository(
+    repository: &Repository,
+    stored: &RepositoryState,
+    findings: &mut Findings,
+) -> Option<String> {
+    check_backups(repository, stored, findings);
+    let written = repository
+        .try_writing()
+        .map_err(|error| findings.add_error(Critical, Topic::Repository, &error.into()));
+    written.ok().and_then(|()| super::protection::check(repository, findings))
+}
+
+fn check_backups(repository: &Repository, stored: &RepositoryState, findings: &mut Findings) {
     if repository.format().is_ok_and(|format| format < Format::NEWEST) {
         let problem =
             "the repository has format 1, whose backups and WAL are larger than those of format 2";

@@ -32,6 +32,8 @@ pub struct Figures {
     pub wal_lag_bytes: Option<u64>,
     pub slot_retained_bytes: Option<u64>,
     pub unarchived_bytes: Option<u64>,
+    /// How far the slowest second repository that `copy --follow` fills is behind.
+    pub copy_lag_seconds: Option<u64>,
     pub corrupt_pages: Option<u64>,
     pub repository_bytes: Option<u64>,
     pub repository_free_bytes: Option<u64>,
@@ -93,6 +95,8 @@ impl Report {
         set("slot_retained_bytes", help, number(figures.slot_retained_bytes))?;
         let help = "WAL that waits for the server's archiver";
         set("unarchived_bytes", help, number(figures.unarchived_bytes))?;
+        let help = "How far the second repository that pgquiet copy --follow fills is behind";
+        set("copy_lag_seconds", help, number(figures.copy_lag_seconds))?;
         let help = "Corrupt pages known in the cluster or its newest backup";
         set("corrupt_pages", help, number(figures.corrupt_pages))?;
         let help = "The size of the backups and the WAL";

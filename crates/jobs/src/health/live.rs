@@ -101,7 +101,7 @@ impl<'a> ServerState<'a> {
         self.check_pages(stored, report);
     }
 
-    fn check_slots(&self, limits: &Limits, Report { findings, figures }: &mut Report) {
+    fn check_slots(&self, limits: &Limits, Report { findings, figures, .. }: &mut Report) {
         figures.slot_retained_bytes = self.our_slots().map(|slot| slot.retained_bytes).max();
         if let Some(name) = self.options.slot.as_ref().filter(|_| self.our_slots().next().is_none())
         {
@@ -157,7 +157,7 @@ impl<'a> ServerState<'a> {
         }
     }
 
-    fn check_archiver(&self, limits: &Limits, Report { findings, figures }: &mut Report) {
+    fn check_archiver(&self, limits: &Limits, Report { findings, figures, .. }: &mut Report) {
         let Some(archiver) = &self.server_status.archiver else { return };
         let hint = "the server's log has the archive command's error; pg_wal grows until that error is fixed";
         figures.unarchived_bytes = archiver.queue.map(|queue| queue.bytes);
@@ -206,7 +206,7 @@ impl<'a> ServerState<'a> {
     }
 
     fn check_pages(&self, stored: Option<&RepositoryState>, report: &mut Report) {
-        let Report { findings, figures } = report;
+        let Report { findings, figures, .. } = report;
         let subject = repo::check_subject(self.server.standby_address().as_ref());
         let is_cleared = |at| {
             let mut outcomes = stored.iter().flat_map(|stored| &stored.outcomes);

@@ -6,8 +6,8 @@ use std::time::Duration;
 use history::{BranchRole, RecoverableRanges, show_time};
 use jiff::Timestamp;
 use repo::{
-    BackupList, BackupRecord, ClusterIdentity, Coverage, Damage, Provenance, Repository, RunKind,
-    RunRecord, is_in_future,
+    BackupList, BackupRecord, ClusterIdentity, Coverage, Damage, FollowerRecord, Provenance,
+    Repository, RunKind, RunRecord, is_in_future,
 };
 
 use crate::health::Level::{Critical, Unknown, Warning};
@@ -36,6 +36,8 @@ pub(crate) struct RepositoryState {
     /// A pack that the backup which a default restore starts from has lost.
     pub lost_pack: Option<Damage>,
     coverage: Coverage,
+    followers: Vec<FollowerRecord>,
+    ignored_keys: Vec<String>,
     bytes: u64,
     free_bytes: Option<u64>,
 }
@@ -56,6 +58,8 @@ impl RepositoryState {
             quietio::Result::Ok(RepositoryState {
                 lost_pack: default.map_or(Ok(None), |it| repository.lost_pack(it, &coverage))?,
                 coverage,
+                followers: repository.followers()?,
+                ignored_keys: repository.ignored_keys()?,
                 is_copy,
                 repair_command: format!(
                     "pgquiet repair --repo {}",
@@ -109,7 +113,7 @@ impl RepositoryState {
     }
 
     /// Adds the repository's measurements, and the problems found in the repository, to the status report.
-    pub fn judge(&self, limits: &Limits, Report { findings, figures }: &mut Report) {
+    pub fn judge(&self, limits: &Limits, Report { findings, figures, .. }: &mut Report) {
         let newest = self.production_backups().next_back();
         let passed_at = |examination| self.last_pass(examination).map(|outcome| outcome.at);
         figures.backups = Some(self.backup_list.backups.len() as u64);
@@ -130,6 +134,18 @@ impl RepositoryState {
             checked.chain([newest.map_or(0, BackupRecord::corrupt_pages)]).max();
         (figures.repository_bytes, figures.repository_free_bytes) =
             (Some(self.bytes), self.free_bytes);
+        figures.copy_lag_seconds = self
+            .followers
+            .iter()
+            .map(|it| it.copied_until.duration_until(Timestamp::now()).as_secs().max(0) as u64)
+            .max();
+        self.check_followers(limits, findings);
+        for name in &self.ignored_keys {
+            let problem = format!(
+                "{name} was added beside the repository's keys, by an unfinished `pgquiet keys set` or by a forger, and is ignored"
+            );
+            findings.add(Warning, Topic::Repository, problem, "run the `keys set` again; if nobody has run one, a host that can write here has been taken over");
+        }
         figures.bytes_without_parity = Some(self.coverage.bytes_without_parity);
         figures.bytes_in_no_parity_group = Some(self.coverage.bytes_in_no_group);
 
@@ -282,6 +298,31 @@ impl RepositoryState {
                     format!("an audit of the WAL summaries failed {ago} ago: {summary}"),
                     "do not rely on backups from before the failed audit, which may lack changes that the WAL summaries missed; back up with --changes digests until `pgquiet backup --audit` passes",
                 ),
+            }
+        }
+    }
+
+    fn check_followers(&self, limits: &Limits, findings: &mut Findings) {
+        for FollowerRecord { to, copied_until, problem, series, .. } in &self.followers {
+            let lag = copied_until.duration_until(Timestamp::now());
+            if lag.is_positive() && lag.unsigned_abs() > limits.copy_lag {
+                let problem = format!(
+                    "the second repository {to} lacks all that was stored after {}",
+                    copied_until.strftime("%F %T UTC")
+                );
+                let fix = format!(
+                    "check that `pgquiet copy --follow` is running; if it is no longer wanted, delete {series}.* from the repository"
+                );
+                findings.add(Warning, Topic::Repository, problem, fix);
+            } else if let Some(problem) = problem {
+                let problem =
+                    format!("not everything reaches the second repository {to}: {problem}");
+                findings.add(
+                    Warning,
+                    Topic::Repository,
+                    problem,
+                    "see the log of `pgquiet copy --follow`",
+                );
             }
         }
     }

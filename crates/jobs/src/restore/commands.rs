@@ -23,7 +23,15 @@ pub(crate) fn recovery_config(
     lease: Option<BackupId>,
 ) -> Result<RecoveryConfig> {
     let identity = repository.identity.as_deref();
-    let commands = Commands { program: &context.program, address: &repository.address, identity };
+    let mut reading = repository.as_of().map_or(String::new(), |time| format!(" --as-of {time}"));
+    // The server depends on the second repository only if the first has been found lacking.
+    if let Some(second) =
+        repository.second_address.as_ref().filter(|_| repository.has_used_second())
+    {
+        reading += &format!(" --second-repo {}", quoted(second)?);
+    }
+    let commands =
+        Commands { program: &context.program, address: &repository.address, identity, reading };
     let PlannedRecovery { ref record, role, is_of_copy, .. } = *planned;
     let mut end_flags = lease.map_or(String::new(), |id| format!(" --lease {id}"));
     // With --production, the recovery_end_command records in the repository that later restores are to follow
@@ -109,6 +117,8 @@ struct Commands<'a> {
     program: &'a Path,
     address: &'a Path,
     identity: Option<&'a Path>,
+    /// The flags that only reading takes, each with a space before it.
+    reading: String,
 }
 
 impl Commands<'_> {
@@ -117,7 +127,8 @@ impl Commands<'_> {
     /// without pgquiet.
     fn restore_command(&self, flags: &str, is_optional: bool) -> Result<String> {
         let program = quoted(self.program)?;
-        let fetch = format!("{program} wal fetch {} {flags}", self.repository_flags()?);
+        let fetch =
+            format!("{program} wal fetch {}{} {flags}", self.repository_flags()?, self.reading);
         let command = match is_optional {
             true => format!("test -x {program} && {fetch} --optional %f %p"),
             false => format!("{fetch} %f %p"),
@@ -174,7 +185,12 @@ mod tests {
     use super::*;
 
     fn commands(address: &str) -> Commands<'_> {
-        Commands { program: "/bin/q".as_ref(), address: address.as_ref(), identity: None }
+        Commands {
+            program: "/bin/q".as_ref(),
+            address: address.as_ref(),
+            identity: None,
+            reading: String::new(),
+        }
     }
 
     #[test]

@@ -24,6 +24,12 @@ pub fn run(context: &JobContext, repository: &OpenRepository, options: &Options)
         check_setting(name)
             .map_err(|problem| Error::refused(problem, format!("do not set {name}")))?;
     }
+    if options.standby && repository.as_of().is_some() && options.target.point.is_none() {
+        return Err(Error::refused(
+            "a replica cannot follow its primary from a repository that it reads as of an earlier time",
+            "leave out --standby, or first make a new repository with `pgquiet copy --as-of`",
+        ));
+    }
     repository.require_identity()?;
     if options.instant.is_some() {
         filler::check_availability()?;
@@ -123,7 +129,7 @@ fn restore(
     // Neither the object storage credentials nor the repository's private key are written into the restored
     // server's configuration, so the user is told that the server needs them.
     if fetches_wal && repository.folder().is_none() {
-        observer.note("the restored server fetches WAL as it recovers, so its user needs the object store's credentials in their usual variables or files");
+        observer.note("the restored server fetches WAL as it recovers, so its user needs the object store's credentials or the ssh key in their usual variables or files");
     }
     if let Some(identity) = repository.identity.as_ref().filter(|_| fetches_wal) {
         observer.note(&format!(

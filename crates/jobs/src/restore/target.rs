@@ -3,12 +3,37 @@
 
 use std::collections::BTreeSet;
 
-use history::{ClusterHistory, RecoveryRequest, Target};
-use quietio::Result;
-use repo::{BackupId, Damage, Lease, Repository};
+use history::{ClusterHistory, RecoveryRequest, Replay, Target};
+use quietio::{Error, Result};
+use repo::{BackupId, BackupRecord, Damage, Lease, Repository};
 
 use crate::JobContext;
 use crate::restore::{Options, PlannedRecovery, Role, TargetAction};
+
+/// Refuses a recovery through WAL that a running expiry has marked, and may have begun to delete before it could see this
+/// command's lease.
+fn refuse_expiring_wal(
+    repository: &Repository,
+    record: &BackupRecord,
+    replay: Option<&Replay>,
+) -> Result<()> {
+    let Some(replay) = replay.filter(|it| !it.needs_only_own_wal() && repository.as_of().is_none())
+    else {
+        return Ok(());
+    };
+    let marks = repository
+        .numbered_archive(record.generation, replay.archive.unwrap_or(0))?
+        .expiry_marks()?;
+    if repo::expired_before(&marks, record.wal_ends().1.timeline) > Some(replay.proven.start)
+        && repository.is_expiry_running()?
+    {
+        return Err(Error::refused(
+            format!("`pgquiet expire` is deleting the WAL that follows backup {}", record.id),
+            "restore again once it has ended; if no expiry is running, its records may be forged, and --as-of leaves them out",
+        ));
+    }
+    Ok(())
+}
 
 /// Plans a recovery: chooses the backup, and reads the WAL up to the recovery target. Also returns a lease
 /// that keeps the backup from expiring, or `None` in a dry run or if the lease could not be stored. With
@@ -62,6 +87,7 @@ pub(crate) fn plan_recovery(
     let lease = lease_on_candidates.and_then(|_held| take_lease(&[plan.backup]));
 
     let listed = backup_list.choose(Some(plan.backup))?;
+    refuse_expiring_wal(repository, listed.record()?, plan.replay.as_ref())?;
     let mut harmless_damage: Vec<_> =
         backup_list.damage.iter().chain(&listed.damage).cloned().collect();
     for damage in &harmless_damage {

@@ -10,7 +10,7 @@ use pgformat::Timeline;
 use pgformat::wal::{
     Segment, SegmentHeader, TimelineHistory, history_file_name, parse_history_file_name,
 };
-use quietio::{Digest, Error, FRAME_BYTES, Result, WriteWindow};
+use quietio::{Digest, Error, Result, WriteWindow};
 use repo::{
     Compression, Encoder, PartialSegmentName, TimelineRecord, WalFrame, WalMark, WalObjects,
     split_damage,
@@ -116,15 +116,34 @@ impl<'r> ArchiveWriter<'r> {
 
     /// Deletes the partial files of `segment` whose bytes are all in the stored file `name`.
     pub fn delete_superseded(&self, segment: Segment, name: String) -> Result<()> {
-        let (partial_names, ours) = (self.archive.names_from(&segment.to_string())?, [name].into());
-        let is_superseded = |partial: &&String| PartialSegmentName::is_superseded(partial, &ours);
-        let mut superseded = partial_names.iter().filter(is_superseded);
-        Ok(superseded.try_for_each(|partial| self.archive.delete(partial))?)
+        Ok(self
+            .archive
+            .delete_superseded(&self.archive.names_from(&segment.to_string())?, &[name].into())?)
     }
 
-    fn encode(&self, bytes: &[u8]) -> Vec<WalFrame> {
-        let (mut encoder, mut scratch) = (self.encoder(), vec![0; bytes.len().min(FRAME_BYTES)]);
-        bytes.chunks(FRAME_BYTES).map(|it| encoder.encode_wal(it, &mut scratch)).collect()
+    pub fn encode(&self, bytes: &[u8]) -> Vec<WalFrame> {
+        self.encoder().encode_wal_file(bytes)
+    }
+
+    /// As [`ArchiveWriter::store`] for a segment, whose bytes are sent before `may_finish` is called. Returns false, and
+    /// stores nothing, if that does.
+    pub fn store_in_turn(
+        &self,
+        name: &str,
+        frames: &[WalFrame],
+        origin: Digest,
+        may_finish: &dyn Fn() -> bool,
+    ) -> Result<bool> {
+        self.mark_minimal_wal_level(name, frames)?;
+        let finish = self.archive.send_ahead(name, frames, Some(origin), &write_window())?;
+        if !may_finish() {
+            return Ok(false);
+        } else if finish()? {
+            self.mark_if_idle(name, frames);
+        } else {
+            self.store(name, frames, Some(origin))?;
+        }
+        Ok(true)
     }
 
     /// Archives the compressed WAL in `frames` as the file `name`, and succeeds once that is durable. An
@@ -178,7 +197,10 @@ impl<'r> ArchiveWriter<'r> {
     /// Marks each record in the WAL `frames` of the file `name` that sets `wal_level = minimal`, so that
     /// `status` knows without reading the WAL that no recovery gets past it.
     fn mark_minimal_wal_level(&self, name: &str, frames: &[WalFrame]) -> Result<()> {
-        let Some(wal) = WalFrame::wal_that_may_change_parameters(frames) else { return Ok(()) };
+        // The records of a later piece cannot be decoded without the segment's start, so the whole segment gets the mark.
+        let is_later_piece = PartialSegmentName::range(name).is_some_and(|it| it.start > 0);
+        let wal = WalFrame::wal_that_may_change_parameters(frames).filter(|_| !is_later_piece);
+        let Some(wal) = wal else { return Ok(()) };
         let clusters = self.archive.repository().clusters()?;
         let Some(cluster) = clusters.get(&self.archive.generation()) else { return Ok(()) };
         let Some((segment, _)) = Segment::parse(name, cluster.wal_segment_size) else {

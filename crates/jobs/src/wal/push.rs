@@ -9,6 +9,7 @@
 //! for each segment, so any command that follows `wal push` in `archive_command` misses none.
 
 mod destination;
+mod overlap;
 mod skipped;
 mod unfinished;
 
@@ -27,6 +28,7 @@ use quietio::{Digest, Error, FRAME_BYTES, Reader, Result, SourceFile, WorkerPool
 use repo::{ClusterIdentity, Compression, Repository, WalFrame, split_damage};
 
 use self::destination::writer_for;
+use self::overlap::Overlap;
 use self::unfinished::{
     ValidPrefix, is_recycled_from_ancestor, prefix_of_ready, prefix_of_unrequested, valid_prefix,
 };
@@ -110,7 +112,7 @@ impl Push<'_> {
                 observed.is_taken(&it.to_string()) && prefix_of_ready(it, dir).is_none()
             })
             .map_while(|it| self.open(dir, &it.to_string()).ok());
-        self.compress_and_store(inputs.collect(), wal_dir, &writer, |input, frames| {
+        let store = |input: &Input, frames: &[WalFrame], may_finish: &dyn Fn() -> bool| {
             // Checks that the segment file was not recycled while this background process read it. That can
             // happen if `archive_command` has meanwhile archived the segment itself and reported success.
             let path = wal_dir.path.join(&input.name);
@@ -120,9 +122,20 @@ impl Push<'_> {
                 let problem = format!("{path:?} changed while it was being archived");
                 return Err(Error::refused(problem, "run `pgquiet wal push` on the file again"));
             }
-            writer.store(&input.name, frames, Some(origin))?;
-            own_claims.release(&input.name);
-            Ok(())
+            let is_stored = writer.store_in_turn(&input.name, frames, origin, may_finish)?;
+            is_stored.then(|| own_claims.release(&input.name));
+            Ok(is_stored)
+        };
+        std::thread::scope(|scope| {
+            let (mut overlap, store) = (Overlap::new(scope), &store);
+            let compressed =
+                self.compress_and_store(inputs.collect(), wal_dir, &writer, |input, frames| {
+                    match self.repository.is_remote() {
+                        true => overlap.start(move |may_finish| store(&input, &frames, may_finish)),
+                        false => store(&input, &frames, &|| true).map(drop),
+                    }
+                });
+            overlap.finish().and(compressed)
         })
     }
 
@@ -154,7 +167,8 @@ impl Push<'_> {
                 return store_unrequested_prefix(segment, prefix, wal_dir, writer);
             }
         }
-        let store = |input: &Input, frames: &[WalFrame]| writer.store(&input.name, frames, None);
+        let store =
+            |input: Arc<Input>, frames: Vec<WalFrame>| writer.store(&input.name, &frames, None);
         let conflict = match self.compress_and_store(vec![input], wal_dir, writer, store) {
             Err(error) if error.cause::<Conflict>().is_some() => error,
             outcome => return outcome,
@@ -202,7 +216,7 @@ impl Push<'_> {
         inputs: Vec<Input>,
         wal_dir: &ServerWalDir<'_>,
         writer: &ArchiveWriter<'_>,
-        store: impl Fn(&Input, &[WalFrame]) -> Result<()>,
+        mut store: impl FnMut(Arc<Input>, Vec<WalFrame>) -> Result<()>,
     ) -> Result<()> {
         let tasks = inputs.into_iter().map(Arc::new).flat_map(|input| {
             let ranges = quietio::file_ranges(input.file.metadata().len());
@@ -222,7 +236,7 @@ impl Push<'_> {
             },
             |(frame, finished)| {
                 frames.push(frame);
-                finished.map_or(Ok(()), |input| store(&input, &std::mem::take(&mut frames)))
+                finished.map_or(Ok(()), |input| store(input, std::mem::take(&mut frames)))
             },
         )
     }

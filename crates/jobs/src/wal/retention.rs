@@ -37,6 +37,7 @@ pub fn trim(
     if backup_list.backups.is_empty() || has_unreadable {
         return Ok(trimmed);
     }
+    let _lease = (!dry_run).then(|| repository.lease_for_expiry()).transpose()?;
     let history = ClusterHistory::new(repository, &backup_list);
     let production_generation = history.production_generation()?;
     for generation in history.generations()? {
@@ -86,7 +87,7 @@ fn remove_before(
     let Some(highest_timeline) = timelines.max() else { return Ok(()) };
     let mark = ExpiryMark { before: cutoff, highest_timeline };
     let is_new_mark =
-        !dry_run && !wal_archive.expiry_marks.iter().any(|earlier| earlier.covers(mark));
+        !dry_run && !archive.expiry_marks()?.iter().any(|earlier| earlier.covers(mark));
     let mut is_marked = false;
     if is_new_mark {
         // The marker that warns restores of this WAL's expiry is normally stored before the WAL is deleted.

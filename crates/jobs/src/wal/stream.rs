@@ -14,6 +14,7 @@ mod divergence;
 mod folder;
 mod old_primary;
 mod options;
+mod pieces;
 mod receiver;
 mod reconnect;
 mod repository;

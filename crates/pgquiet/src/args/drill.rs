@@ -6,13 +6,15 @@ use clap::Args;
 use repo::BackupId;
 
 use super::shared::object_name;
-use super::shared::{Common, RepositoryArgs, Yielding, file};
+use super::shared::{Common, Reading, RepositoryArgs, Yielding, file};
 use super::wal::Targets;
 
 #[derive(Args)]
 pub struct Drill {
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten)]
+    pub reading: Reading,
     /// SQL to test the recovered server with: it must succeed, and return no row that is just false or null;
     /// may be repeated
     #[arg(long, value_name = "SQL")]
@@ -31,6 +33,8 @@ pub struct Drill {
 pub struct Open {
     #[command(flatten)]
     pub repository: RepositoryArgs,
+    #[command(flatten)]
+    pub reading: Reading,
     /// The database to connect to, by the name that it had at the recovery target [default: postgres]
     #[arg(long, value_name = "NAME", value_parser = object_name())]
     pub database: Option<String>,
@@ -45,6 +49,8 @@ pub struct Open {
 pub struct Extract {
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten)]
+    pub reading: Reading,
     /// The database to dump from, by the name that it had at the recovery target
     #[arg(long, value_name = "NAME", value_parser = object_name())]
     pub database: String,

@@ -84,6 +84,9 @@ pub struct HealthChecks {
     /// slot, or waits for the archiver
     #[arg(long, value_name = "SIZE", value_parser = units::size, default_value = format!("{}GB", Limits::default().wal_lag_bytes >> 30))]
     pub max_wal_lag: u64,
+    /// Report a problem if a second repository that `pgquiet copy --follow` fills is further behind than this
+    #[arg(long, value_name = "DURATION", value_parser = units::duration, default_value = format!("{}min", Limits::default().copy_lag.as_secs() / 60))]
+    pub max_copy_lag: Duration,
     /// The replication slot that `pgquiet wal stream` uses; report a problem if the slot is missing [default:
     /// any slot whose name begins with pgquiet]
     #[arg(long, short = 'S', value_name = "NAME")]
@@ -110,6 +113,7 @@ impl HealthChecks {
             verify_age: self.max_verify_age,
             recovery_age: self.max_wal_age,
             wal_lag_bytes: self.max_wal_lag,
+            copy_lag: self.max_copy_lag,
             accept_loss: self.accept_loss,
         };
         let slot = self.slot.clone();

@@ -7,12 +7,14 @@ use clap::{Args, Subcommand};
 use jobs::Location;
 use repo::BackupId;
 
-use super::shared::{Common, Yielding, file, location};
+use super::shared::{AsOf, Common, Yielding, file, location};
 
 #[derive(Args)]
 pub struct Copy {
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten)]
+    pub time: AsOf,
     /// The repository to copy to. A new one is encrypted in the same way as the source repository
     #[arg(long, value_name = "REPO", value_parser = location())]
     pub to: Location,
@@ -26,6 +28,12 @@ pub struct Copy {
     /// Copy only this backup; may be repeated [default: all]
     #[arg(long, value_name = "ID")]
     pub backup: Vec<BackupId>,
+    /// Keep the second repository current, with the unfinished WAL segment, until stopped
+    #[arg(long, conflicts_with_all = ["backup", "as_of"])]
+    pub follow: bool,
+    /// With --follow, how often to look for new WAL and backups
+    #[arg(long, value_name = "DURATION", value_parser = crate::units::duration, default_value = "15s")]
+    pub follow_interval: std::time::Duration,
     #[command(flatten)]
     pub yielding: Yielding,
 }
@@ -77,4 +85,13 @@ pub enum Keys {
         /// ~/.config/pgquiet/keys]
         file: Option<PathBuf>,
     },
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// The folder that the client's repository must be, or be within
+    pub folder: PathBuf,
+    /// Refuse to delete or replace anything
+    #[arg(long)]
+    pub append_only: bool,
 }

@@ -9,7 +9,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use jobs::restore::TargetAction::{self, Pause, Promote, Shutdown};
 use repo::BackupId;
 
-use super::shared::{Common, Yielding, file, one_of};
+use super::shared::{Common, Reading, Yielding, file, one_of};
 use super::wal;
 
 const TARGET_ACTIONS: [(&str, TargetAction); 3] =
@@ -19,6 +19,8 @@ const TARGET_ACTIONS: [(&str, TargetAction); 3] =
 pub struct Restore {
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten)]
+    pub reading: Reading,
     /// The new data directory: absent, empty, or left by an unfinished restore
     #[arg(long, short = 'D', alias = "pgdata", value_name = "DIR")]
     pub directory: PathBuf,
@@ -84,6 +86,8 @@ pub struct Restore {
 pub struct Fill {
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten)]
+    pub reading: Reading,
     /// The data directory that `restore --instant` made
     #[arg(long, short = 'D', alias = "directory", value_name = "DIR")]
     pub pgdata: PathBuf,

@@ -18,7 +18,7 @@ use crate::units;
 
 #[derive(Args)]
 pub struct RepositoryArgs {
-    /// The repository: a folder, or an s3://, gs:// or az:// URL
+    /// The repository: a folder, or an ssh://, s3://, gs:// or az:// URL
     #[arg(long, value_parser = location())]
     pub repo: Location,
     #[command(flatten)]
@@ -34,6 +34,24 @@ pub struct KeyFiles {
     /// ~/.config/pgquiet/keys or /etc/pgquiet/keys]
     #[arg(long, value_name = "FILE", value_parser = file())]
     pub host_key: Option<PathBuf>,
+}
+
+#[derive(Args, Default)]
+pub struct AsOf {
+    /// Read the repository as it was at this time: without what was added later and, in an S3 bucket that keeps versions,
+    /// with what was deleted or overwritten later
+    #[arg(long, value_name = "TIME", value_parser = crate::moment::parse)]
+    pub as_of: Option<jiff::Timestamp>,
+}
+
+// Where a recovery reads from. This is not a doc comment, which would replace a command's own.
+#[derive(Args)]
+pub struct Reading {
+    #[command(flatten)]
+    pub time: AsOf,
+    /// A second repository, which `pgquiet copy` fills, from which to take whatever the first lacks or has damaged
+    #[arg(long, value_name = "REPO", value_parser = location())]
+    pub second_repo: Option<Location>,
 }
 
 pub fn location() -> impl TypedValueParser<Value = Location> {

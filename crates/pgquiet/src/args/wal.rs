@@ -14,7 +14,9 @@ use repo::{BackupId, Compression};
 
 use super::Connection;
 use super::shared::object_name;
-use super::shared::{CONNECTION, Common, KeyFiles, RepositoryArgs, Yielding, location};
+use super::shared::{
+    AsOf, CONNECTION, Common, KeyFiles, Reading, RepositoryArgs, Yielding, location,
+};
 use crate::{moment, units};
 
 #[derive(Subcommand)]
@@ -82,6 +84,8 @@ pub struct Push {
 pub struct Fetch {
     #[command(flatten)]
     pub repository: RepositoryArgs,
+    #[command(flatten)]
+    pub reading: Reading,
     /// The file to fetch: %f in restore_command
     pub name: String,
     /// Where to write the file: %p in restore_command
@@ -187,6 +191,8 @@ pub struct Stream {
 pub struct Events {
     #[command(flatten)]
     pub common: Common,
+    #[command(flatten)]
+    pub time: AsOf,
     /// List drops, truncations and other WAL events from this time, such as `2026-03-01 14:00` or `2 hours
     /// ago`
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]

@@ -15,8 +15,12 @@ pub fn run(args: &Copy, process: &Process) -> Result<Exit> {
     let from_keys = Keyring { may_not_fit: true, ..keyring(&repository.keys) };
     let host_key = args.to_host_key.clone().or(from_keys.host_key.clone());
     let to_keys = Keyring { host_key, ..from_keys.clone() };
-    let from = process.open_at(&context, &repository.repo, from_keys)?;
+    let from = process.open_as_of(&context, &repository.repo, from_keys, &args.time)?;
     let to = process.open_at(&context, &args.to, to_keys)?;
+    if args.follow {
+        return jobs::copy::follow(&context, &from, &to, args.follow_interval, args.init)
+            .map(|()| Exit::Done);
+    }
     let options = jobs::copy::Options { backups: args.backup.clone(), init: args.init };
     let measured = jobs::copy::run(&context, &from, &to, &options)?;
     let Measured { report: outcome, seconds, pacing } = &measured;

@@ -1,4 +1,4 @@
-use jobs::health::{Level, Topic, doctor};
+use jobs::health::{Level, Report, Topic, doctor};
 use jobs::text::count;
 use quietio::Result;
 use serde_json::json;
@@ -13,8 +13,8 @@ pub fn run(args: &Doctor, process: &Process) -> Result<Exit> {
     let open = |location| process.open_at(&context, location, keyring(&args.keys));
     let repository = args.repo.as_ref().map(open).transpose()?;
     let (options, kind) = (checks.options(true, &process.interrupt)?, args.source.kind());
-    let findings =
-        doctor(&context, repository.as_deref(), &options, kind, args.pgdata.clone())?.findings;
+    let Report { findings, protection, .. } =
+        doctor(&context, repository.as_deref(), &options, kind, args.pgdata.clone())?;
 
     let problems: Vec<_> = findings.0.iter().filter(|finding| finding.level > Level::Ok).collect();
     let examined = match (checks.no_server, repository.is_some()) {
@@ -29,8 +29,10 @@ pub fn run(args: &Doctor, process: &Process) -> Result<Exit> {
         number => count(number as u64, "problem"),
     };
     let mut lines: Vec<_> = findings.0.iter().flat_map(finding_lines).collect();
+    lines.extend(protection.iter().map(|it| format!("Protection against this host: {it}.")));
     lines.push(format!("Examined {examined}: {verdict}."));
-    let fields = json!({ "status": findings.level(), "findings": findings });
+    let fields =
+        json!({ "status": findings.level(), "findings": findings, "protection": protection });
     console.report(args.json, &fields, &lines)?;
     Ok(match problems.iter().any(|finding| finding.topic == Topic::Damage) {
         true => Exit::DamageFound,

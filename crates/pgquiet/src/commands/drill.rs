@@ -13,7 +13,7 @@ use crate::process::Process;
 pub fn run(args: &Drill, process: &Process) -> Result<Exit> {
     let (console, private) = (&process.console, &args.private);
     let context = process.recovery_context(&private.yielding)?;
-    let repository = process.open(&context, &args.common.repository)?;
+    let repository = process.open_for_recovery(&context, &args.common.repository, &args.reading)?;
     let options = Options {
         server: private.options(),
         queries: args.query.clone(),

@@ -35,9 +35,13 @@ pub fn run(args: &args::Expire, process: &Process) -> Result<Exit> {
         }
         return Ok(Exit::Done);
     };
-    let jobs::expire::Report { backups: report, wal: trimmed, outside_production } = report;
-    let details = json!({ "wal": trimmed, "dry_run": args.dry_run, "pacing": pacing });
+    let jobs::expire::Report { backups: report, wal: trimmed, outside_production, locks } = report;
+    let details =
+        json!({ "wal": trimmed, "locks": locks, "dry_run": args.dry_run, "pacing": pacing });
     let mut lines = summary(&report, &trimmed, &outside_production, args.dry_run);
+    lines.extend(locks.map(|it| {
+        format!("Locked {} until {}.", count(it.objects, "object"), describe::local_time(it.until))
+    }));
     lines.extend(pace::summary(&pacing, 9));
     console.report(args.common.json, &describe::merged(json!(report), details), &lines)?;
     if let Some(reason) = &report.postponed {
@@ -108,6 +112,9 @@ fn reasons(decision: &RetentionDecision) -> String {
         Reason::Weekly => "weekly",
         Reason::Monthly => "monthly",
         Reason::Wal => "replaying the retained WAL needs this backup",
+        Reason::Undisplaced => {
+            "a later backup cannot displace it, since a writer is not trusted to delete"
+        }
         Reason::Pinned => "pinned",
         Reason::InUse => "a running command, a recovery or an instant restore is using this backup",
         Reason::LastClean => "this is the last backup free of corrupt pages and known damage",

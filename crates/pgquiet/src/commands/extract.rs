@@ -14,7 +14,7 @@ const MAX_SHOWN_TABLES: usize = 10;
 pub fn run(args: &Extract, process: &Process) -> Result<Exit> {
     let (console, private) = (&process.console, &args.private);
     let context = process.recovery_context(&private.yielding)?;
-    let repository = process.open(&context, &args.common.repository)?;
+    let repository = process.open_for_recovery(&context, &args.common.repository, &args.reading)?;
     let options = Options {
         server: private.options(),
         database: args.database.clone(),

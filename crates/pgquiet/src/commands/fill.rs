@@ -13,7 +13,8 @@ use crate::process::Process;
 pub fn run(args: &Fill, process: &Process) -> Result<Exit> {
     let context = process.recovery_context(&args.yielding)?;
     if args.serve {
-        let repository = process.open(&context, &args.common.repository)?;
+        let repository =
+            process.open_for_recovery(&context, &args.common.repository, &args.reading)?;
         return serve(&context, &repository, &args.pgdata, process);
     }
     let (directory, filler_arguments) = (args.pgdata.clone(), filler_arguments());

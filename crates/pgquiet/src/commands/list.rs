@@ -14,19 +14,19 @@ use crate::Exit;
 use crate::args::List;
 use crate::process::Process;
 
-pub fn run(List { common: args, backup, top }: &List, process: &Process) -> Result<Exit> {
+pub fn run(List { common: args, time, backup, top }: &List, process: &Process) -> Result<Exit> {
     if let Some(id) = *backup {
-        return backup::run(args, id, *top, process);
+        return backup::run(args, time, id, *top, process);
     }
     let (console, repository) =
-        (&process.console, process.open(&process.context(None), &args.repository)?);
+        (&process.console, process.open_earlier(&process.context(None), &args.repository, time)?);
     let report = jobs::list::run(&repository.snapshot())?;
     let (backup_list, wal, damage) = (&report.backup_list, &report.wal, report.damage());
     if args.json {
         let mut backups = Vec::new();
         for record in backup_list.backups.iter().filter_map(|listed| listed.record.as_ref()) {
             let is_pinned = backup_list.pinned.contains(&record.id);
-            let details = json!({ "pinned": is_pinned, "damaged": backup_list.damaged.contains(&record.id), "line": wal.role_of(record.id) });
+            let details = json!({ "stored_at": backup_list.stored_at.get(&record.id), "pinned": is_pinned, "damaged": backup_list.damaged.contains(&record.id), "line": wal.role_of(record.id) });
             backups.push(describe::merged(describe::backup_json(record), details));
         }
         console.json(&json!({ "backups": backups, "timelines": report.timelines, "wal": wal, "damaged_objects": damage }))?;

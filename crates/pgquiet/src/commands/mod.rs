@@ -23,6 +23,7 @@ pub mod pin;
 pub mod probe;
 pub mod repair;
 pub mod restore;
+pub mod serve;
 pub mod status;
 mod table;
 pub mod upgrade;

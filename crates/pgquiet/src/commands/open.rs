@@ -10,7 +10,7 @@ use crate::process::Process;
 pub fn run(args: &Open, process: &Process) -> Result<Exit> {
     let (console, private) = (&process.console, &args.private);
     let context = process.recovery_context(&private.yielding)?;
-    let repository = process.open(&context, &args.repository)?;
+    let repository = process.open_for_recovery(&context, &args.repository, &args.reading)?;
     let (database, command) = (args.database.clone(), args.command.clone());
     let options = Options { server: private.options(), database, command };
     // The standard output is the command's alone.

@@ -16,7 +16,7 @@ pub fn run(args: &args::Restore, process: &Process) -> Result<Exit> {
     let unconnected = Yielding { yield_to: Connection::default(), ..args.yielding };
     let yielding = if args.dry_run { &unconnected } else { &args.yielding };
     let (console, context) = (&process.console, process.recovery_context(yielding)?);
-    let repository = process.open(&context, &args.common.repository)?;
+    let repository = process.open_for_recovery(&context, &args.common.repository, &args.reading)?;
     if args.serve {
         return fill::serve(&context, &repository, &args.directory, process);
     }

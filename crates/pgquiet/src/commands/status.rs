@@ -81,7 +81,7 @@ fn ago(time: Option<Timestamp>) -> String {
 }
 
 /// Returns the worst problem in one line, or else the age of the last backup.
-fn headline(Report { findings, figures }: &Report) -> String {
+fn headline(Report { findings, figures, .. }: &Report) -> String {
     match findings.0.first().filter(|finding| finding.level > Level::Ok) {
         Some(finding) => printable(finding.problem.lines().next().unwrap_or_default()),
         None => format!("the last backup ended {}", ago(figures.last_backup_at)),
@@ -90,7 +90,7 @@ fn headline(Report { findings, figures }: &Report) -> String {
 
 /// Returns the status report in the format of a Nagios plugin: a monitor shows the first line, and graphs the
 /// values after its `|`.
-fn summary(report @ Report { findings, figures }: &Report) -> Vec<String> {
+fn summary(report @ Report { findings, figures, .. }: &Report) -> Vec<String> {
     let mut lines = vec![format!("{}: {}", findings.level(), headline(report))];
     let sizes = [
         ("WAL lag", figures.wal_lag_bytes),
@@ -109,6 +109,7 @@ fn summary(report @ Report { findings, figures }: &Report) -> Vec<String> {
     for (name, bytes) in sizes {
         lines.extend(bytes.map(|bytes| format!("  {name:12}{}", show_size(bytes))));
     }
+    lines.extend(figures.copy_lag_seconds.map(|it| format!("  copy lag    {it} s")));
     if let Some((bare, ungrouped)) =
         figures.bytes_without_parity.zip(figures.bytes_in_no_parity_group)
     {

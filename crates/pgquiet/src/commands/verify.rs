@@ -12,7 +12,7 @@ use crate::{Exit, args};
 
 pub fn run(args: &args::Verify, process: &Process) -> Result<Exit> {
     let (console, context) = (&process.console, process.yielding_context(&args.yielding));
-    let repository = process.open(&context, &args.common.repository)?;
+    let repository = process.open_earlier(&context, &args.common.repository, &args.time)?;
     let keys = Keyring { may_not_fit: true, ..keyring(&args.common.repository.keys) };
     let second =
         args.mend_from.as_ref().map(|it| process.open_at(&context, it, keys)).transpose()?;

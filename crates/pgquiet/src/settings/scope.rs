@@ -20,9 +20,11 @@ pub fn is_settable(command: &str, flag: &Arg) -> bool {
     const SINGLE_RUN_FLAGS: &[&str] = &[
         "accept_loss",
         "all",
+        "as_of",
         "backup",
         "delta",
         "dry_run",
+        "follow",
         "fork",
         "init",
         "instant",
@@ -45,7 +47,9 @@ pub fn is_settable(command: &str, flag: &Arg) -> bool {
         "restore" | "finish" => !["production", "set"].contains(&id),
         // `pgquiet pace` changes the speed limits of another pgquiet process. It must send only the limits
         // that the user typed, or a value from the settings would undo an earlier change.
-        "pace" | "completions" | "manuals" => false,
+        "pace" | "serve" | "completions" | "manuals" => false,
+        // A restore names the second repository in restore_command if the server needs it.
+        "fetch" => id != "second_repo",
         "check" | "extract" | "repair" => id != "database",
         "open" => !["command", "database"].contains(&id),
         // `basebackup` and `wal stream` take few settings, since their flags can mean something else than in

@@ -15,7 +15,10 @@ fn serves_every_command(server: &ObjectServer, is_encrypted: bool) {
     let proxy = HttpProxy::to(server.port());
     proxy.fail_every(20);
     let repo = Repo::in_bucket(server, "it's 100%f", proxy.port());
-    let repo = if is_encrypted { repo.encrypted() } else { repo };
+    runs_every_command(&if is_encrypted { repo.encrypted() } else { repo });
+}
+
+pub fn runs_every_command(repo: &Repo) {
     let source = start_with_marks(repo.archiving());
     add_table(&source, "items", 2);
     let first = id_of(&repo.backup(&source).option("--pack-size", "1MB").json());
@@ -54,9 +57,11 @@ fn requests_are_counted_and_follow_bytes_and_no_secret_is_written_down() {
     let proxy = HttpProxy::to(server.port());
     let repo = Repo::in_bucket(&server, "main", proxy.port());
     let source = start_with_marks(repo.archiving().setting("archive_command", ""));
+    let of_init = number(&repo.command("init").json()["requests"], "total");
     let backup = repo.backup(&source).option("--compress", "none").json();
-    assert_eq!(number(&backup["requests"], "total"), proxy.requests());
-    assert!(number(&backup, "files") > 900 && proxy.requests() < 145, "{backup}");
+    let of_backup = number(&backup["requests"], "total");
+    assert_eq!(of_init + of_backup, proxy.requests());
+    assert!(number(&backup, "files") > 900 && of_backup < 145, "{backup}");
     let name = crate::harness::switch_segment(&source);
     let stop_lsn = backup["stop_lsn"].as_str().unwrap();
     for name in [&source.sql(&format!("SELECT pg_walfile_name('{stop_lsn}')")), &name] {

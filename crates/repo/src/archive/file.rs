@@ -14,6 +14,7 @@ use crate::format::v1::{Encoding, WalFrameInfo, WalIndex};
 use crate::storage::findings::Findings;
 use crate::storage::healing::HealingObject;
 use crate::storage::objects::Objects;
+use crate::storage::second::Second;
 use crate::storage::trailer::{self, Trailer};
 use crate::{Decoder, Encoder, Error, Result, split_damage};
 
@@ -31,6 +32,10 @@ pub struct WalFrame {
 }
 
 impl WalFrame {
+    pub fn stored_bytes(&self) -> usize {
+        self.stored.len()
+    }
+
     pub(crate) fn encoding(&self) -> Encoding {
         self.info.encoding
     }
@@ -62,6 +67,11 @@ impl WalFrame {
 }
 
 impl Encoder {
+    pub fn encode_wal_file(&mut self, bytes: &[u8]) -> Vec<WalFrame> {
+        let mut scratch = vec![0; bytes.len().min(FRAME_BYTES)];
+        bytes.chunks(FRAME_BYTES).map(|it| self.encode_wal(it, &mut scratch)).collect()
+    }
+
     /// Compresses up to 1 MiB of a WAL file. `scratch` must be at least as long as `bytes`.
     pub fn encode_wal(&mut self, bytes: &[u8], scratch: &mut [u8]) -> WalFrame {
         assert!((1..=FRAME_BYTES).contains(&bytes.len()), "a frame has at most 1 MiB");
@@ -104,6 +114,7 @@ pub struct WalFile {
     index: WalIndex,
     sealed: Option<Box<Sealed>>,
     fetched: OnceLock<PrefetchGuard>,
+    second: Option<Arc<Second>>,
 }
 
 impl WalFile {
@@ -126,7 +137,14 @@ impl WalFile {
         let Trailer { index, sealed, .. } =
             object.healing(|| WalFile::read_index(store, &object, &location))?;
         let (object, sealed) = (Box::new(object), sealed.map(Box::new));
-        Ok(WalFile { object, location, index, sealed, fetched: OnceLock::new() })
+        Ok(WalFile {
+            object,
+            location,
+            index,
+            sealed,
+            fetched: OnceLock::new(),
+            second: store.second.clone(),
+        })
     }
 
     fn read_index(
@@ -196,8 +214,30 @@ impl WalFile {
         decoder: &mut Decoder,
         output: &'a mut [u8],
     ) -> Result<&'a [u8]> {
-        self.opened_bytes(number, decoder, output)?;
+        match self.opened_bytes(number, decoder, output) {
+            Err(error)
+                if error.is_damage() && self.read_from_second(number, decoder, output)? => {}
+            opened => drop(opened?),
+        }
         Ok(&output[..self.index.frames[number].bytes as usize])
+    }
+
+    /// Reads a frame from the second repository's file, and returns whether that has it intact.
+    fn read_from_second(
+        &self,
+        number: usize,
+        decoder: &mut Decoder,
+        output: &mut [u8],
+    ) -> Result<bool> {
+        let Some(second) = &self.second else { return Ok(false) };
+        let file =
+            split_damage(WalFile::open(&second.store, self.location.clone()))?.ok().flatten();
+        let Some(file) = file.filter(|it| it.frame_digests().eq(self.frame_digests())) else {
+            return Ok(false);
+        };
+        let is_read = split_damage(file.opened_bytes(number, decoder, output))?.is_ok();
+        is_read.then(|| second.note(&self.location));
+        Ok(is_read)
     }
 
     /// As [`WalFile::read_frame`], but if this process lacks the key, checks the encrypted bytes and returns

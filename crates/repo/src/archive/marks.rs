@@ -130,6 +130,6 @@ impl WalObjects<'_> {
 
     pub fn unmark(&self, name: &str, mark: WalMark) -> Result<()> {
         let marker = marker_of(&self.object_of(name), mark);
-        marker.map_or(Ok(()), |marker| Ok(self.repository.store.delete(&marker)?))
+        marker.map_or(Ok(()), |marker| self.repository.store.tidy(&marker).map(drop))
     }
 }

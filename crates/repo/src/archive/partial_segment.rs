@@ -11,8 +11,8 @@ pub(super) const SEGMENT_NAME_BYTES: usize = 24;
 /// follows the suffix.
 const START: &str = ".part-";
 /// The file name suffix for a piece that continues a partly archived WAL segment, followed by the piece's
-/// offset and length. A WAL receiver stores WAL left in its ring buffer as such a piece when it lacks the key
-/// to decrypt, and so to extend, the part that is already archived.
+/// offset and length. A WAL receiver stores such pieces over a network, and when it lacks the key to decrypt, and so
+/// to extend, the part that is already archived.
 const REST: &str = ".rest-";
 
 pub struct PartialSegmentName;
@@ -55,14 +55,15 @@ impl PartialSegmentName {
     }
 
     /// Whether the partial WAL segment `name` is redundant, because `others` has the whole segment, or a
-    /// piece that begins at the segment's start and includes all of `name`'s bytes.
+    /// piece that includes all of `name`'s bytes.
     pub fn is_superseded(name: &str, others: &BTreeSet<String>) -> bool {
         let Some(piece) = PartialSegmentName::range(name) else { return false };
         let segment = &name[..SEGMENT_NAME_BYTES];
         let mut others =
             others.range(segment.to_owned()..).take_while(|other| other.starts_with(segment));
-        let covers =
-            |other: Range<usize>| other.start == 0 && other.end >= piece.end && other != piece;
+        let covers = |other: Range<usize>| {
+            other.start <= piece.start && other.end >= piece.end && other != piece
+        };
         others.any(|other| other == segment || PartialSegmentName::range(other).is_some_and(covers))
     }
 }

@@ -90,7 +90,7 @@ impl<'r> WalObjects<'r> {
 
     /// Returns the WAL archive with this archive's number in the repository `other`, creating it if need be.
     /// If this archive reads its earlier timelines from an older archive, `other` must already have that one.
-    pub(crate) fn counterpart_in<'o>(&self, other: &'o Repository) -> Result<WalObjects<'o>> {
+    pub fn counterpart_in<'o>(&self, other: &'o Repository) -> Result<WalObjects<'o>> {
         if let [.., parent, own] = self.layers[..] {
             let record = ReusedTimelineRecord { parent: parent.number, timeline: own.first };
             other.store.put_record(&record_name(self.generation, own.number), &record)?;

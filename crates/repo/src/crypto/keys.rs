@@ -13,12 +13,12 @@ use quietio::Digest;
 use serde::Serialize;
 use store::Store;
 
+use super::current_keys::{KEYS, numbers, read_current_record};
 use super::key_files::{Identity, Recipient};
 use crate::error::split_damage;
 use crate::format::v1::{FrameKey, Hex, HostKey, KeysRecord, PrivateKeys, Secret, SharedKeys};
+use crate::storage::id_records::HEADER;
 use crate::{Damage, Error, Result, envelope};
-
-const KEYS: &str = "keys";
 
 /// Where a command looks for the keys of an encrypted repository.
 #[derive(Debug, Clone, Default)]
@@ -45,29 +45,28 @@ pub(crate) struct Keys {
     /// Damage to one of the two stored copies of the repository's encryption keys, if the other copy was
     /// used.
     pub damage: Vec<Damage>,
+    /// The later records, which an unfinished `pgquiet keys set` or a forger has left.
+    pub ignored: Vec<String>,
 }
 
 /// One numbered version of the repository's encryption keys, as it is stored.
 pub(crate) struct StoredKeys {
-    number: u32,
+    pub number: u32,
     pub record: KeysRecord,
     /// The encryption keys are stored twice. If one copy is damaged or missing, this says how.
     pub damage: Vec<Damage>,
+    /// The numbers of the records that were stored later, and do not count.
+    pub others: Vec<u32>,
 }
 
 impl StoredKeys {
     pub fn new(number: u32, record: KeysRecord) -> Self {
-        StoredKeys { number, record, damage: Vec::new() }
+        StoredKeys { number, record, damage: Vec::new(), others: Vec::new() }
     }
 }
 
 pub(crate) fn names_of(number: u32) -> [String; 2] {
     [format!("{KEYS}/{number:04}"), format!("{KEYS}/{number:04}.spare")]
-}
-
-fn numbers(store: &dyn Store) -> Result<Vec<u32>> {
-    let listed = store.list(KEYS)?;
-    Ok(listed.iter().filter_map(|it| it.name.trim_end_matches(".spare").parse().ok()).collect())
 }
 
 fn json(value: &impl Serialize) -> Vec<u8> {
@@ -91,37 +90,7 @@ pub(crate) fn read_record(store: &dyn Store, number: u32) -> Result<StoredKeys> 
             format!("the repository's encryption keys cannot be read: {}, and its spare copy is damaged too", damage[0]);
         Error::refused(problem, hint)
     })?;
-    Ok(StoredKeys { number, record, damage })
-}
-
-/// Reads the newest record of encryption keys whose number is above `after`.
-pub(super) fn read_newest_record(store: &dyn Store, after: u32) -> Result<Option<StoredKeys>> {
-    let newest = || Ok::<_, Error>(numbers(store)?.into_iter().filter(|&it| it > after).max());
-    let mut listed = newest()?;
-    while let Some(number) = listed {
-        let outcome = read_record(store, number);
-        // `pgquiet keys set` stores a new version of the encryption keys and then deletes the old one. If the
-        // listed version does not read back whole, look for a newer one.
-        if !outcome.as_ref().is_ok_and(|stored| stored.damage.is_empty()) {
-            listed = newest()?;
-        }
-        if listed <= Some(number) {
-            return outcome.map(Some);
-        }
-    }
-    Ok(None)
-}
-
-/// Stores both copies of a new record of encryption keys, and only then deletes the older records.
-pub(crate) fn store_record(store: &dyn Store, number: u32, record: &KeysRecord) -> Result<()> {
-    for name in names_of(number) {
-        if !envelope::put_plain(store, &name, record)? {
-            let problem = "another command has just changed the repository's encryption keys";
-            return Err(Error::refused(problem, "run the command again"));
-        }
-    }
-    let older = numbers(store)?.into_iter().filter(|&it| it < number);
-    older.flat_map(names_of).try_for_each(|name| Ok(store.delete(&name)?))
+    Ok(StoredKeys { number, record, damage, others: Vec::new() })
 }
 
 /// Makes a record of encryption keys with a new key pair, and also returns its private keys.
@@ -148,27 +117,82 @@ pub(crate) fn make_record(
     (KeysRecord { id: id.into(), wrapped, sealed }, private)
 }
 
+/// Whether the repository had its header, unencrypted, before anybody added keys. It cannot be encrypted in place.
+fn was_plain_before_keys(store: &dyn Store) -> Result<bool> {
+    let header_at = store.open(HEADER).ok().and_then(|it| it.stored_at());
+    let is_first =
+        header_at.zip(numbers(store)?.first()).is_some_and(|(header_at, keys)| header_at <= keys.1);
+    Ok(is_first
+        && envelope::get_plain::<envelope::Empty>(store, HEADER).is_ok_and(|it| it.is_some()))
+}
+
 impl Keys {
     /// Reads the repository's keys, or returns `None` if it is not encrypted. `place` is the repository's
     /// location as it is written in host key files.
     pub fn load(store: &dyn Store, place: &str, keyring: &Keyring) -> Result<Option<Self>> {
-        let Some(stored) = read_newest_record(store, 0)? else {
-            return keyring.allow_plain(place).map(|()| None);
-        };
+        let loaded = read_current_record(store, 0).and_then(|stored| {
+            let Some(stored) = stored else { return Ok(None) };
+            let (others, record) = (stored.others.clone(), (stored.number, stored.record.clone()));
+            let proven =
+                others.iter().filter_map(|&it| Keys::proven_successor(store, it, &record, keyring));
+            let mut keys = proven
+                .max_by_key(|it| it.number)
+                .map_or_else(|| Keys::of_record(stored, place, keyring), Ok)?;
+            keys.ignored = others
+                .into_iter()
+                .filter(|&it| it > keys.number)
+                .map(|it| names_of(it)[0].clone())
+                .collect();
+            Ok(Some(keys))
+        });
+        match loaded {
+            Ok(None) => keyring.allow_plain(place).map(|()| None),
+            Err(error) if !matches!(error, Error::Store(_)) && was_plain_before_keys(store)? => {
+                keyring.allow_plain(place).map(|()| None)
+            }
+            loaded => loaded,
+        }
+    }
+
+    /// Opens the record `number` if it has all the private keys of the `current` record, which no forger can know. `pgquiet
+    /// keys set` has then stored it, and was stopped before it deleted the other.
+    fn proven_successor(
+        store: &dyn Store,
+        number: u32,
+        current: &(u32, KeysRecord),
+        keyring: &Keyring,
+    ) -> Option<Self> {
+        let stored = read_record(store, number).ok().filter(|_| number > current.0)?;
+        let private = keyring.unwrap(&stored.record).ok()??;
+        let earlier = Keys::open(
+            StoredKeys::new(current.0, current.1.clone()),
+            private.metadata_key.clone(),
+            None,
+        )
+        .ok()?;
+        let keys = Keys::open(stored, private.metadata_key.clone(), Some(private)).ok()?;
+        let known = Vec::from_iter(
+            keys.identities.iter().map(|it| Digest::of(it.to_public().to_string().as_bytes())),
+        );
+        (known == keys.shared.fingerprints && known.starts_with(&earlier.shared.fingerprints))
+            .then_some(keys)
+    }
+
+    fn of_record(stored: StoredKeys, place: &str, keyring: &Keyring) -> Result<Self> {
         let private = keyring.unwrap(&stored.record)?;
         let host_key = keyring.host_key_for(&stored.record.id, place)?;
         let metadata = host_key.or(private.as_ref().map(|it| it.metadata_key.clone())).ok_or_else(|| {
             let hint = "give a private key with --identity, or with --host-key the key file that `pgquiet init` wrote; `pgquiet keys export` writes another such file";
             Error::refused("the repository is encrypted, and this user has no key for it", hint)
         })?;
-        Keys::open(stored, metadata, private).map(Some)
+        Keys::open(stored, metadata, private)
     }
 
     /// Reads the repository's newer encryption keys, if `pgquiet keys set` has changed who may decrypt since
     /// these keys were read. The key for metadata never changes, so a process whose private key was removed
     /// can still read metadata, but no new data.
     pub fn successor(&self, store: &dyn Store, keyring: &Keyring) -> Result<Option<Self>> {
-        let Some(stored) = read_newest_record(store, self.number)? else {
+        let Some(stored) = read_current_record(store, self.number)? else {
             return Ok(None);
         };
         let private = keyring.unwrap(&stored.record).unwrap_or_default();
@@ -184,7 +208,7 @@ impl Keys {
         metadata: Secret,
         private: Option<PrivateKeys>,
     ) -> Result<Self> {
-        let StoredKeys { number, record, damage } = stored;
+        let StoredKeys { number, record, damage, .. } = stored;
         let open = || {
             let shared = metadata.open_metadata(&names_of(number)[0], &record.sealed.0)?;
             let shared: SharedKeys = serde_json::from_slice(&shared).ok()?;
@@ -198,7 +222,16 @@ impl Keys {
             let problem = format!("cannot decrypt the repository's keys: {} was not sealed with this host key, the key file that should decrypt the repository's metadata", names_of(number)[0]);
             Error::refused(problem, "check that the host key file is the one made for this repository; if it is, somebody has replaced the repository's keys")
         })?;
-        Ok(Keys { metadata, id: record.id, number, shared, public_key, identities, damage })
+        Ok(Keys {
+            metadata,
+            id: record.id,
+            number,
+            shared,
+            public_key,
+            identities,
+            damage,
+            ignored: Vec::new(),
+        })
     }
 
     pub fn can_unwrap(&self) -> bool {

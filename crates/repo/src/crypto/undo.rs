@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use quietio::Digest;
 
+use super::current_keys::{read_current_record, store_record};
 use super::key_files::{Recipient, read, write_private};
-use super::keys::{Keyring, Keys, StoredKeys, make_record, read_newest_record, store_record};
+use super::keys::{Keyring, Keys, StoredKeys, make_record};
 use crate::format::v1::KeysRecord;
 use crate::storage::objects::Objects;
 use crate::{Error, Result};
@@ -47,7 +48,7 @@ pub(crate) fn undo(store: &Objects, path: &Path) -> Result<Vec<String>> {
     };
     let record: KeysRecord = serde_json::from_str(&read(path)?).map_err(|_| unfit())?;
     let private = store.keyring.unwrap(&record)?.ok_or(Error::Locked)?;
-    let (metadata, current) = (private.metadata_key.clone(), read_newest_record(&**store, 0)?);
+    let (metadata, current) = (private.metadata_key.clone(), read_current_record(&**store, 0)?);
     let current =
         Keys::open(current.ok_or_else(unfit)?, metadata.clone(), None).map_err(|_| unfit())?;
     let number = current.number.saturating_add(1);

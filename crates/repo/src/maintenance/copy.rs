@@ -49,6 +49,20 @@ impl Copier<'_> {
     /// Copies the `named` backups, or all if none is named. Every byte is checked as it is read, and
     /// damaged backups and WAL files are left out.
     pub fn run(&self, named: &[BackupId]) -> Result<Report> {
+        self.copy_backups(named, |records, report| self.copy_wal(records, report))
+    }
+
+    /// As [`Copier::run`], without the WAL.
+    pub fn run_for_backups(&self, named: &[BackupId]) -> Result<Report> {
+        self.copy_backups(named, |_, _| Ok(()))
+    }
+
+    /// Copies the backups, and then calls `finish` while they are still kept from expiring.
+    fn copy_backups(
+        &self,
+        named: &[BackupId],
+        finish: impl FnOnce(&[&BackupRecord], &mut Report) -> Result<()>,
+    ) -> Result<Report> {
         let Copier { from, to, observer, .. } = *self;
         let backup_list = from.backup_list()?;
         named.iter().try_for_each(|&id| backup_list.choose(Some(id)).map(drop))?;
@@ -97,7 +111,14 @@ impl Copier<'_> {
             self.publish(record, backup_list.pinned.contains(&record.id))?;
             report.copied.push(record.id);
         }
-        self.copy_wal(&records, &mut report).map(|()| report)
+        finish(&records, &mut report).map(|()| report)
+    }
+
+    /// Copies only the WAL from the oldest of the backups `records` on. That needs no lease, as archiving needs none.
+    pub fn run_for_wal(&self, records: &[&BackupRecord]) -> Result<Report> {
+        let mut report = Report::default();
+        self.prepare()?;
+        self.copy_wal(records, &mut report).map(|()| report)
     }
 
     /// Copies the data of the backups `records`, apart from those that are or turn out to be damaged.

@@ -4,6 +4,7 @@
 //! freed. So a kill at any step leaves every listed backup whole, and the next expiry finishes the work.
 
 mod groups;
+mod leftovers;
 mod live_blocks;
 mod repack;
 mod retention;
@@ -12,13 +13,13 @@ mod sweep;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use groups::delete_orphaned_wal_parity;
+pub use leftovers::delete_leftovers;
 use quietio::{Observer, WorkerPool};
 pub(crate) use repack::read_back;
 pub use retention::{Reason, Requirements, RetentionDecision, Rules};
 pub use sweep::Report;
 
 use crate::error::unless_disk_is_full;
-use crate::format::v1::Purpose;
 use crate::metadata::backup_list::{BACKUP_RECORDS, SPARE_RECORDS};
 use crate::metadata::lease::LeaseHolder;
 use crate::metadata::marks::{CONDEMNED, PINS, UNFINISHED, UNRESTORABLE};
@@ -34,6 +35,8 @@ pub struct Options {
     pub requirements: Requirements,
     /// How many bytes of packs may be read in order to put them into parity groups.
     pub max_reread_bytes: u64,
+    /// Whether to keep more, so that a writer that may only add cannot make the time rules drop a backup.
+    pub distrusts_writers: bool,
     pub dry_run: bool,
 }
 
@@ -51,6 +54,9 @@ pub fn expire(
         || (options.rules.is_empty() && options.named.is_empty());
     let may_write = !options.dry_run && !is_idle;
     let _lease = may_write.then(|| take_sole_lease(repository)).transpose()?;
+    if may_write {
+        repository.require_right_to_delete("expire backups")?;
+    }
     let backup_list = repository.backup_list()?;
     options.named.iter().try_for_each(|&id| backup_list.choose(Some(id)).map(drop))?;
     if may_write {
@@ -86,7 +92,7 @@ pub fn expire(
 /// other is counting on keeping. Returns `None` if the disk is too full to store the lease, and expiry then
 /// goes on without one.
 pub(crate) fn take_sole_lease(repository: &Repository) -> Result<Option<Lease>> {
-    let lease = unless_disk_is_full(Lease::take(repository, Purpose::Expire, &[]))?;
+    let lease = repository.lease_for_expiry()?;
     let is_other = |(id, holder): &(BackupId, LeaseHolder)| {
         holder.is_expiry && holder.is_alive && lease.as_ref().is_none_or(|ours| ours.id() != *id)
     };
@@ -143,7 +149,7 @@ fn reasons_to_keep(
         known.extend((!known.contains(&reason)).then_some(reason));
     };
     for group in groups {
-        reasons_within(repository, &group, options)?.into_iter().for_each(&mut add);
+        reasons_within(repository, (backup_list, &group), options)?.into_iter().for_each(&mut add);
     }
     protections(repository, backup_list)?.into_iter().for_each(add);
     Ok(reasons)
@@ -153,7 +159,7 @@ fn reasons_to_keep(
 /// reasons to keep each backup.
 fn reasons_within(
     repository: &Repository,
-    group: &[&ListedBackup],
+    (backup_list, group): (&BackupList, &[&ListedBackup]),
     options: &Options,
 ) -> Result<Vec<(BackupId, Reason)>> {
     let Options { rules, named, requirements, .. } = options;
@@ -172,6 +178,17 @@ fn reasons_within(
         }
     }
     kept.extend(rules.keep(&dated));
+    let with_times = |listed: &ListedBackup| {
+        Some((
+            listed.id,
+            listed.record.as_ref()?.stopped_at,
+            *backup_list.stored_at.get(&listed.id)?,
+        ))
+    };
+    let by_store_time = rules.keep_by_store_time(
+        &Vec::from_iter(others().filter_map(with_times)),
+        options.distrusts_writers,
+    );
 
     // The last undamaged backup stays even if the user named it for removal, unless it is outside the
     // production server's timeline history.
@@ -196,7 +213,7 @@ fn reasons_within(
     };
     let under_wal = others().filter(|listed| requirements.base_backups.contains(&listed.id));
     let under_wal = under_wal.map(|listed| (listed.id, Reason::Wal));
-    for (id, reason) in clean.into_iter().chain(whole).chain(under_wal) {
+    for (id, reason) in by_store_time.into_iter().chain(clean).chain(whole).chain(under_wal) {
         if kept.iter().all(|&(other, _)| other != id) {
             kept.push((id, reason));
         }

@@ -94,7 +94,7 @@ pub fn reread(
         && store
             .put_record(&name_of(numbers.last().map_or(0, |it| it.wrapping_add(1))), &position)?
     {
-        numbers.into_iter().try_for_each(|number| store.delete(&name_of(number)))?;
+        numbers.into_iter().try_for_each(|number| store.tidy(&name_of(number)).map(drop))?;
     }
     Ok(report)
 }

@@ -3,8 +3,9 @@
 //! Each backup's record is stored twice. Either copy restores the backup, and the loss of one is noticed
 //! instead of making the backup vanish.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -25,6 +26,8 @@ pub struct BackupList {
     pub pinned: BTreeSet<BackupId>,
     /// The backups that a command has found too damaged to restore.
     pub damaged: BTreeSet<BackupId>,
+    /// When the store took each backup's record, by its own clock.
+    pub stored_at: BTreeMap<BackupId, Timestamp>,
 }
 
 #[derive(PartialEq)]
@@ -85,13 +88,30 @@ impl Repository {
         let mut damage = Vec::from_iter(self.check_header()?);
         damage.extend(self.store.keys()?.iter().flat_map(|keys| keys.damage.clone()));
         let prefixes = [BACKUP_RECORDS, SPARE_RECORDS, PINS.0, UNRESTORABLE.0];
-        let lists = self.store.each(&prefixes, |prefix| self.store.parse_names(prefix, ""));
-        let lists = lists.into_iter().collect::<Result<Vec<BTreeSet<BackupId>>>>()?;
+        let lists = self.store.each(&prefixes, |prefix| self.store.list(prefix));
+        let with_id =
+            |it: store::ListedObject| Some((it.name.parse::<BackupId>().ok()?, it.stored_at));
+        let lists = lists
+            .into_iter()
+            .map(|list| Ok(BTreeMap::from_iter(list?.into_iter().filter_map(with_id))));
+        let lists = lists.collect::<Result<Vec<_>>>()?;
+        let mut stored_at = lists[0].clone();
+        lists[1].iter().for_each(|(&id, &at)| {
+            _ = stored_at.entry(id).and_modify(|it| *it = at.min(*it)).or_insert(at)
+        });
+        let lists =
+            Vec::from_iter(lists.into_iter().map(|list| BTreeSet::from_iter(list.into_keys())));
         let ids = &lists[0] | &lists[1];
         let (pinned, damaged) = (lists[2].clone(), &lists[3] & &ids);
         let listed = self.store.each(&Vec::from_iter(ids), |&id| self.listed(id)).into_iter();
         let backups = listed.filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
-        Ok(BackupList { backups: backup_order::sorted(backups), damage, pinned, damaged })
+        Ok(BackupList {
+            backups: backup_order::sorted(backups),
+            damage,
+            pinned,
+            damaged,
+            stored_at,
+        })
     }
 
     /// Whether the store itself agrees with what this handle's `backup_list` says of the backup `id`. A
@@ -101,7 +121,8 @@ impl Repository {
             || self.live().listed(id)?.as_ref() == backup_list.choose(Some(id)).ok())
     }
 
-    pub(crate) fn backup_ids(&self) -> Result<BTreeSet<BackupId>> {
+    /// The ids that have a record, which may be a revocation. This reads no record.
+    pub fn backup_ids(&self) -> Result<BTreeSet<BackupId>> {
         let ids_under = |folder| self.store.parse_names(folder, "");
         Ok(&ids_under(BACKUP_RECORDS)? | &ids_under(SPARE_RECORDS)?)
     }

@@ -4,7 +4,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::crypto::keys::{Keys, StoredKeys, make_record, names_of, read_record, store_record};
+use crate::crypto::current_keys::store_record;
+use crate::crypto::keys::{Keys, StoredKeys, make_record, names_of, read_record};
 use crate::format::v1::{HostKey, Secret};
 use crate::storage::objects::Objects;
 use crate::{Error, Keyring, Recipient, Repository, Result, envelope};
@@ -55,6 +56,11 @@ impl Repository {
         self.can_read_data()?.then_some(()).ok_or(Error::Locked)
     }
 
+    /// The records of keys that do not count, because an unfinished `pgquiet keys set` or a forger has left them.
+    pub fn ignored_keys(&self) -> Result<Vec<String>> {
+        Ok(self.store.keys()?.map(|keys| keys.ignored.clone()).unwrap_or_default())
+    }
+
     pub fn recipients(&self) -> Result<Vec<String>> {
         Ok(self.required_keys()?.shared.recipients.clone())
     }
@@ -68,6 +74,8 @@ impl Repository {
         let number = keys.number.checked_add(1).ok_or_else(|| {
             Error::damaged(&names_of(keys.number)[0], "has the highest possible version number, so the encryption keys cannot be changed again")
         })?;
+        // The new keys would be stored in vain, since they count only once the old ones are deleted.
+        self.require_right_to_delete("change the keys")?;
         let (record, private) = make_record(&keys.id, number, &keys.metadata, earlier, recipients);
         let next = Keys::open(
             StoredKeys::new(number, record.clone()),

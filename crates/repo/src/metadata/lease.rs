@@ -23,6 +23,8 @@ use crate::storage::objects::Objects;
 use crate::{BackupId, Error, Repository, Result};
 
 const LEASES: &str = "leases";
+/// In place of a number, this ends the lease of a holder that may not delete its records.
+const ENDED: &str = "ended";
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
 const LIFETIME_SECONDS: i64 = 24 * 3600;
 const FILL_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -52,6 +54,19 @@ impl Process {
 
 fn record_name(id: BackupId, number: u32) -> String {
     format!("{LEASES}/{id}.{number:04}")
+}
+
+/// Deletes a lease's records or, if this user may not, adds the one that ends the lease.
+fn end(store: &Objects, id: BackupId, numbers: impl IntoIterator<Item = u32>) -> Result<()> {
+    for number in numbers {
+        if !store.tidy(&record_name(id, number))? {
+            let (at, backups) = (Timestamp::now(), BTreeSet::new());
+            let record =
+                LeaseRecord { at, purpose: Purpose::Read, backups, wal: None, process: None };
+            return store.put_record(&format!("{LEASES}/{id}.{ENDED}"), &record).map(drop);
+        }
+    }
+    Ok(())
 }
 
 fn age_seconds(at: Timestamp) -> i64 {
@@ -85,6 +100,8 @@ impl Series {
 pub struct Lease {
     series: Arc<Series>,
     renewal: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    /// The same lease in the second repository.
+    in_second: Option<Box<Lease>>,
 }
 
 impl Lease {
@@ -113,7 +130,7 @@ impl Lease {
                 let _ = renewed.extend(&[]);
             }
         });
-        let lease = Lease { series, renewal: Some((running, thread)) };
+        let lease = Lease { series, renewal: Some((running, thread)), in_second: None };
         lease.hold(backups).map(|()| lease)
     }
 
@@ -144,7 +161,7 @@ impl Drop for Lease {
         let count = self.series.state.lock().expect("poisoned mutex").0;
         // A lease file that cannot be deleted does little harm: after a day at most, it no longer keeps
         // `pgquiet expire` from removing backups.
-        (0..count).for_each(|it| drop(self.series.store.delete(&record_name(self.id(), it))));
+        let _ = end(&self.series.store, self.id(), 0..count);
     }
 }
 
@@ -160,6 +177,8 @@ pub(crate) struct LeaseHolder {
     pub is_expiry: bool,
     is_fill: bool,
     may_write: bool,
+    /// The lease has its last record, so the others have not been read.
+    has_ended: bool,
     records: Vec<String>,
 }
 
@@ -176,7 +195,22 @@ impl Repository {
                 "holding no lease to protect the backup from expiry, since the repository cannot be written ({cause}); if `pgquiet expire` removes the backup meanwhile, this command will fail"
             ));
         };
-        Lease::take(self, Purpose::Read, backups).inspect_err(warn).ok()
+        if self.as_of().is_some() {
+            return None;
+        }
+        let mut lease = Lease::take(self, Purpose::Read, backups).inspect_err(warn).ok()?;
+        lease.in_second =
+            self.second.as_ref().and_then(|it| it.lease(backups, observer)).map(Box::new);
+        Some(lease)
+    }
+
+    /// Tells restores that WAL may be being deleted. Returns `None` if the disk is too full for that.
+    pub fn lease_for_expiry(&self) -> Result<Option<Lease>> {
+        crate::error::unless_disk_is_full(Lease::take(self, Purpose::Expire, &[]))
+    }
+
+    pub fn is_expiry_running(&self) -> Result<bool> {
+        Ok(self.holders()?.values().any(|holder| holder.is_expiry && holder.is_alive))
     }
 
     /// Keeps archived WAL from expiry while a command may have to read it.
@@ -237,8 +271,7 @@ impl Repository {
     }
 
     pub fn end_lease(&self, id: BackupId) -> Result<()> {
-        let mut numbers = self.lease_numbers(id)?.into_iter();
-        numbers.try_for_each(|number| Ok(self.store.delete(&record_name(id, number))?))
+        end(&self.store, id, self.lease_numbers(id)?)
     }
 
     fn lease_numbers(&self, id: BackupId) -> Result<BTreeSet<u32>> {
@@ -263,11 +296,22 @@ impl Repository {
     pub(crate) fn holders(&self) -> Result<BTreeMap<BackupId, LeaseHolder>> {
         let is_recent = |at| age_seconds(at) < LIFETIME_SECONDS;
         let mut holders = BTreeMap::<BackupId, LeaseHolder>::new();
-        for listed in self.store.list(LEASES)? {
+        let all = self.store.list(LEASES)?;
+        let ended = BTreeSet::<BackupId>::from_iter(
+            all.iter()
+                .filter_map(|it| it.name.strip_suffix(ENDED)?.strip_suffix('.')?.parse().ok()),
+        );
+        for listed in &all {
             let Some(Ok(id)) = listed.name.split_once('.').map(|(id, _)| id.parse()) else {
                 continue;
             };
             let name = format!("{LEASES}/{}", listed.name);
+            if ended.contains(&id) {
+                let holder = holders.entry(id).or_default();
+                holder.records.push(name);
+                holder.has_ended = true;
+                continue;
+            }
             let found = split_damage(self.store.record::<LeaseRecord>(&name))?;
             let Some(found) = found.transpose() else { continue };
             let holder = holders.entry(id).or_default();
@@ -292,10 +336,29 @@ impl Repository {
     }
 
     pub(crate) fn break_lease(&self, id: BackupId, holder: &LeaseHolder) -> Result<()> {
-        if holder.may_write {
+        // Anybody who may add can end a lease, so a backup may still be running.
+        let first = holder
+            .has_ended
+            .then(|| self.store.undamaged_record::<LeaseRecord>(&record_name(id, 0)));
+        if holder.may_write
+            || first.transpose()?.flatten().is_some_and(|it| it.purpose == Purpose::Backup)
+        {
             self.revoke(id)?;
         }
         holder.records.iter().try_for_each(|name| Ok(self.store.delete(name)?))
+    }
+
+    /// Refuses a command that cannot do without deleting, before it begins.
+    pub(crate) fn require_right_to_delete(&self, action: &str) -> Result<()> {
+        if self.store.is_remote() {
+            crate::error::unless_disk_is_full(self.try_writing())?;
+        }
+        self.store.may_delete().then_some(()).ok_or_else(|| {
+            Error::refused(
+                format!("cannot {action}, since this user may only add to {}", self.location()),
+                "run the command on another host, with credentials that may delete",
+            )
+        })
     }
 
     /// Tests that the repository can be written, by storing a small lease record and deleting it.

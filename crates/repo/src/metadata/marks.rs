@@ -36,8 +36,9 @@ impl BackupMark {
         repository.store.put_marker(&self.name(id))
     }
 
+    /// Leaves the marker if this user may not delete.
     pub fn remove(&self, repository: &Repository, id: BackupId) -> Result<()> {
-        Ok(repository.store.delete(&self.name(id))?)
+        repository.store.tidy(&self.name(id)).map(drop)
     }
 }
 
@@ -73,7 +74,7 @@ impl Repository {
         if !PINS.is_on(self, id)? {
             self.backup_list()?.choose(Some(id))?;
         }
-        PINS.remove(self, id)
+        Ok(self.store.delete(&PINS.name(id))?)
     }
 
     pub(crate) fn damage_marks(&self) -> Result<BTreeSet<PackId>> {
@@ -107,7 +108,7 @@ impl Repository {
     }
 
     pub(crate) fn unmark_damaged(&self, pack: PackId) -> Result<()> {
-        Ok(self.store.delete(&damage_name(pack))?)
+        self.store.tidy(&damage_name(pack)).map(drop)
     }
 
     /// A pack file's damage, as far as its index and the markers left by earlier checks show, without reading

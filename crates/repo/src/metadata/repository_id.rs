@@ -118,6 +118,13 @@ impl Repository {
         Ok(())
     }
 
+    /// Whether one repository is a copy of the other, or both are copies of a third.
+    pub(crate) fn is_related_to(&self, other: &Repository) -> Result<bool> {
+        let (ours, theirs) = (IdRecords::list(&**self.store)?, IdRecords::list(&**other.store)?);
+        let known = BTreeSet::from_iter(ours.ids().into_iter().chain(ours.copied_from()));
+        Ok(theirs.ids().into_iter().chain(theirs.copied_from()).any(|id| known.contains(id)))
+    }
+
     pub fn provenance(&self) -> Result<Provenance> {
         let records = IdRecords::list(&**self.store)?;
         let is_copy = records.copied_from().next().is_some();

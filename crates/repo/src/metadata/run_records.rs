@@ -33,6 +33,7 @@ impl RunRecord {
             corrupt_pages: 0,
             is_partial: false,
             damaged_files: Vec::new(),
+            is_withdrawn: false,
             object,
         }
     }
@@ -91,6 +92,7 @@ impl Repository {
             let (mut runs, mut damage) = (Vec::new(), Vec::new());
             for (object, record) in names.into_iter().zip(records) {
                 match record? {
+                    Ok(Some(run)) if run.is_withdrawn => {}
                     Ok(Some(run)) => runs.push(RunRecord { object, ..run }),
                     // The file with this check's result has vanished because a newer run of the check
                     // replaced it, so list the files again.
@@ -112,15 +114,24 @@ impl Repository {
                 && let Some(other) = self.store.undamaged_record::<RunRecord>(&name_of(last))?
                 && other.problem.is_some()
                 && !run.undoes(&other)
+                && !(run.is_withdrawn && run.at == other.at)
             {
                 return Ok(());
             }
-            let number = earlier.last().map_or(0, |last| last.wrapping_add(1));
+            let number = earlier.last().map_or(Some(0), |last| last.checked_add(1));
+            let number = number.ok_or_else(|| {
+                crate::Error::damaged(
+                    series.clone(),
+                    "has a record with the highest possible number",
+                )
+            })?;
             if self.store.put_record(&name_of(number), run)? {
                 break earlier;
             }
         };
-        replaced.iter().try_for_each(|&number| self.store.delete_with_parity(&name_of(number)))?;
+        replaced
+            .iter()
+            .try_for_each(|&number| self.store.tidy_with_parity(&name_of(number)).map(drop))?;
         if run.examination == RunKind::Drill && run.problem.is_none() {
             self.forget_drills_of_expired_backups(&series)?;
         }
@@ -129,7 +140,17 @@ impl Repository {
 
     /// Removes a failed check's result, as [`Self::run_records`] returned it, once its damage has been repaired.
     pub fn forget_run(&self, run: &RunRecord) -> Result<()> {
-        self.store.delete_with_parity(&run.object)
+        if self.store.tidy_with_parity(&run.object)? {
+            return Ok(());
+        }
+        // The result of a repair of some files must not pass for a check of the whole cluster.
+        self.record_run(&RunRecord {
+            problem: None,
+            corrupt_pages: 0,
+            damaged_files: Vec::new(),
+            is_withdrawn: true,
+            ..run.clone()
+        })
     }
 
     fn forget_drills_of_expired_backups(&self, kept: &str) -> Result<()> {
@@ -138,9 +159,9 @@ impl Repository {
             if let Some(Ok(id)) = series.strip_prefix("drill/").map(str::parse::<BackupId>)
                 && !backups.contains(&id)
             {
-                numbers
-                    .iter()
-                    .try_for_each(|&it| self.store.delete_with_parity(&object_name(&series, it)))?;
+                numbers.iter().try_for_each(|&it| {
+                    self.store.tidy_with_parity(&object_name(&series, it)).map(drop)
+                })?;
             }
         }
         Ok(())

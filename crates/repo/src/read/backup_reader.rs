@@ -143,6 +143,10 @@ impl<'a> BackupReader<'a> {
         range: FileRange,
         mut visit: impl FnMut(Range<usize>, BorrowedFd<'_>, u64) -> Result<(), E>,
     ) -> Result<(), E> {
+        // The bytes that were checked may have come from the second repository.
+        if self.repository.second.is_some() {
+            return Ok(());
+        }
         let mut end = 0;
         for extent in file.map.extents_of(range) {
             let run = end..end + extent.blocks() as usize;

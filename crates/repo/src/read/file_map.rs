@@ -84,7 +84,11 @@ impl Repository {
         for extent in extents {
             match extent.stored() {
                 Some((frame, blocks)) => {
-                    let pack = self.pack(frame.pack)?;
+                    let mut pack = self.pack(frame.pack)?;
+                    // Expiry may have dropped the blocks of a backup that only the second repository still has.
+                    if self.second.is_some() && pack.locate(frame, blocks.clone()).is_err() {
+                        pack = self.successor(&pack)?.unwrap_or(pack);
+                    }
                     let (info, positions) = pack.locate(frame, blocks)?;
                     digests.extend_from_slice(&info.digests[positions]);
                 }

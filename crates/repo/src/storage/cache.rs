@@ -51,7 +51,7 @@ impl Objects {
             return Ok(false);
         }
         // A writer that may not delete leaves the older caches to `pgquiet expire`.
-        let _ = older.into_iter().try_for_each(|number| self.delete(&name_of(number)));
+        let _ = older.into_iter().try_for_each(|number| self.tidy(&name_of(number)).map(drop));
         Ok(true)
     }
 }

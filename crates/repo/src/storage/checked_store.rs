@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use quietio::WriteWindow;
-use store::{Error, ListedObject, Object, Result, Store, Upload};
+use store::{Bucket, ConditionalWrites, Error, ListedObject, Object, Result, Store, Upload};
 
 use super::id_records::{HEADER, IdRecords, names_of};
 use super::known::{KnownRepositories, KnownRepository, StateFolder};
@@ -281,6 +281,14 @@ impl Store for CheckedStore {
         if listed.is_empty() { self.check() } else { self.check_if_due() }.map(|()| listed)
     }
 
+    fn bucket(&self) -> Option<Bucket> {
+        self.store.bucket()
+    }
+
+    fn conditional_writes(&self) -> Result<ConditionalWrites> {
+        self.store.conditional_writes()
+    }
+
     fn delete(&self, name: &str) -> Result<()> {
         self.check_if_due()?;
         self.store.delete(name)
@@ -311,6 +319,10 @@ struct CheckedUpload {
 impl Upload for CheckedUpload {
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.upload.append(bytes)
+    }
+
+    fn send_ahead(&mut self) -> Result<()> {
+        self.upload.send_ahead()
     }
 
     fn finish(self: Box<Self>) -> Result<bool> {

@@ -92,7 +92,7 @@ impl Objects {
 
     pub fn unmark(&self, mark: &str, name: &str) -> Result<()> {
         let marker = format!("{mark}/{name}");
-        self.delete(&marker)?;
+        self.tidy(&marker)?;
         for (end, _) in marker.rmatch_indices('/') {
             self.remove_empty_prefix(&marker[..end]);
         }

@@ -99,8 +99,11 @@ impl StoredGroup {
     }
 
     pub fn delete(&self, store: &Objects) -> Result<()> {
-        self.delete_data(store)?;
-        store.delete_with_parity(&self.record_name())
+        // A group that stays only overlaps with the one that replaces it.
+        if store.tidy(&self.data_name())? {
+            store.tidy_with_parity(&self.record_name())?;
+        }
+        Ok(())
     }
 
     /// Replaces this group with one that lacks the pack `name`, if that is a member and both can be read. Otherwise

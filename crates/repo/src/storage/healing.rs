@@ -107,6 +107,10 @@ impl HealingObject {
         HealingObject { uses_group: false, ..self }
     }
 
+    pub fn is_in(&self, store: &Arc<Objects>) -> bool {
+        Arc::ptr_eq(&self.store, store)
+    }
+
     fn is_pack(&self) -> bool {
         self.name.starts_with("packs/")
     }

@@ -1,6 +1,7 @@
 //! A repository's store, together with the keys that encrypt what goes into it.
 
 use std::ops::Deref;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,7 @@ use store::Store;
 use super::checked_store::CheckedStore;
 use super::findings::Findings;
 use super::groups::RebuiltPacks;
+use super::second::Second;
 use super::snapshot::Snapshot;
 use crate::crypto::keys::{Keyring, Keys};
 use crate::format::v1::Cache;
@@ -33,6 +35,10 @@ pub(crate) struct Objects {
     format: Arc<Mutex<Option<Format>>>,
     pub findings: Arc<Findings>,
     pub(super) rebuilt: Arc<RebuiltPacks>,
+    pub(super) is_append_only: Arc<AtomicBool>,
+    pub second: Option<Arc<Second>>,
+    /// The earlier time as of which the store is read.
+    pub as_of: Option<jiff::Timestamp>,
 }
 
 impl Deref for Objects {
@@ -61,6 +67,9 @@ impl Objects {
             format,
             findings,
             rebuilt,
+            is_append_only: Arc::default(),
+            second: None,
+            as_of: None,
         }
     }
 
@@ -77,6 +86,9 @@ impl Objects {
             format: Arc::clone(&self.format),
             findings: Arc::clone(&self.findings),
             rebuilt: Arc::clone(&self.rebuilt),
+            is_append_only: Arc::clone(&self.is_append_only),
+            second: self.second.clone(),
+            as_of: self.as_of,
         }
     }
 

@@ -48,6 +48,24 @@ pub(crate) fn list_parity(
     list_by_pack(store, writer, parity_name)
 }
 
+/// The revision that counts of each of one backup's packs, unless that is revision 0. It is the first to have been stored,
+/// since anybody who may add can put another pack under a name that expiry has freed, and only a pack's own index has
+/// its digests.
+pub(crate) fn first_revisions(store: &Objects, writer: BackupId) -> Result<Revisions> {
+    let prefix = format!("packs/{writer}");
+    let parse = |it: store::ListedObject| {
+        Some((it.stored_at, PackObject::parse(&format!("{prefix}/{}", it.name))?))
+    };
+    let mut all = Vec::from_iter(store.list(&prefix)?.into_iter().filter_map(parse));
+    all.sort();
+    let mut first =
+        Revisions::from_iter(all.into_iter().rev().map(|(_, object)| (object.id, object)));
+    first.retain(|_, object| object.revision != 0);
+    Ok(first)
+}
+
+type Revisions = BTreeMap<PackId, PackObject>;
+
 /// The highest revision of each pack that has parity or is in one of the `groups`, whether or not it exists. A new
 /// revision must be higher, or the parity would take it for a damaged form of that one.
 pub(crate) fn known_to_parity(
@@ -103,8 +121,8 @@ impl Pack {
         self.object.prefetch(0..self.object.size())
     }
 
-    fn open_any_revision(store: &Arc<Objects>, id: PackId) -> Result<Arc<Self>> {
-        let mut name = PackObject::first(id);
+    fn open_any_revision(store: &Arc<Objects>, mut name: PackObject) -> Result<Arc<Self>> {
+        let id = name.id;
         // Try several times, since `pgquiet expire` may be replacing the file with a rewritten one under a
         // new name. A listing can pass the new name before it is created and reach the old name after it is
         // deleted.
@@ -112,8 +130,7 @@ impl Pack {
             if let Some(pack) = Pack::open(store, name)? {
                 return Ok(pack);
             }
-            let listed = list_packs(store, Some(id.writer))?;
-            name = listed.into_keys().find(|object| object.id == id).unwrap_or(name);
+            name = first_revisions(store, id.writer)?.remove(&id).unwrap_or(PackObject::first(id));
         }
         let missing = || Error::damaged(id, "is missing");
         let known = known_to_parity(store, &StoredGroup::all(store)?, Some(id.writer))?;
@@ -132,26 +149,30 @@ impl Pack {
     }
 }
 
-pub(crate) struct PackCache(Mutex<LruCache<PackId, Arc<Pack>>>);
+pub(crate) struct PackCache {
+    packs: Mutex<LruCache<PackId, Arc<Pack>>>,
+    /// The [`first_revisions`] of each backup's packs, once they have been listed.
+    revisions: Mutex<BTreeMap<BackupId, Arc<Mutex<Option<Revisions>>>>>,
+}
 
 impl Default for PackCache {
     fn default() -> Self {
-        PackCache(Mutex::new(LruCache::unbounded()))
+        PackCache { packs: Mutex::new(LruCache::unbounded()), revisions: Mutex::default() }
     }
 }
 
 impl PackCache {
     pub fn get(&self, store: &Arc<Objects>, id: PackId) -> Result<Arc<Pack>> {
-        if let Some(pack) = self.0.lock().expect("poisoned mutex").get(&id) {
+        if let Some(pack) = self.packs.lock().expect("poisoned mutex").get(&id) {
             return Ok(Arc::clone(pack));
         }
         // The pack file is opened outside the cache's lock, since opening may wait for a network.
-        let pack = Pack::open_any_revision(store, id)?;
+        let pack = Pack::open_any_revision(store, self.first_revision(store, id)?)?;
         let capacity = match store.is_remote() {
             false => CACHED_PACKS.min(OpenFileBudget::of_this_process().cached_files),
             true => CACHED_PACKS,
         };
-        let mut packs = self.0.lock().expect("poisoned mutex");
+        let mut packs = self.packs.lock().expect("poisoned mutex");
         while packs.len() >= capacity
             || packs.iter().map(|(_, pack)| pack.memory_bytes).sum::<usize>() > CACHED_INDEX_BYTES
         {
@@ -160,8 +181,17 @@ impl PackCache {
         Ok(Arc::clone(packs.get_or_insert(id, || pack)))
     }
 
+    fn first_revision(&self, store: &Objects, id: PackId) -> Result<PackObject> {
+        let of_writer = Arc::clone(
+            self.revisions.lock().expect("poisoned mutex").entry(id.writer).or_default(),
+        );
+        let mut known = of_writer.lock().expect("poisoned mutex");
+        let listed = known.take().map_or_else(|| first_revisions(store, id.writer), Ok)?;
+        Ok(known.insert(listed).get(&id).copied().unwrap_or(PackObject::first(id)))
+    }
+
     pub fn forget(&self, pack: &Pack) {
-        let mut packs = self.0.lock().expect("poisoned mutex");
+        let mut packs = self.packs.lock().expect("poisoned mutex");
         if packs.peek(&pack.name.id).is_some_and(|cached| cached.name == pack.name) {
             packs.pop(&pack.name.id);
         }
@@ -169,7 +199,8 @@ impl PackCache {
 
     /// Closes all cached pack files, since a deleted file keeps its disk space while it is open.
     pub fn close_all(&self) {
-        self.0.lock().expect("poisoned mutex").clear();
+        self.packs.lock().expect("poisoned mutex").clear();
+        self.revisions.lock().expect("poisoned mutex").clear();
     }
 }
 

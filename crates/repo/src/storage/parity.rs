@@ -56,7 +56,8 @@ pub(crate) struct ParityUpload {
     store: Arc<Objects>,
     name: String,
     upload: Box<dyn Upload>,
-    encoder: ParityEncoder,
+    /// `None` once the parity has been appended.
+    encoder: Option<ParityEncoder>,
     is_appended: bool,
 }
 
@@ -67,7 +68,7 @@ impl ParityUpload {
         Protection { min_parity, is_appended }: Protection,
         window: Arc<WriteWindow>,
     ) -> Result<Box<dyn Upload>> {
-        let (upload, encoder) = (store.create(name, window)?, ParityEncoder::new(min_parity));
+        let (upload, encoder) = (store.create(name, window)?, Some(ParityEncoder::new(min_parity)));
         let (store, name) = (Arc::clone(store), name.into());
         Ok(Box::new(ParityUpload { store, name, upload, encoder, is_appended }))
     }
@@ -77,24 +78,34 @@ impl ParityUpload {
         mut self,
         finish: impl FnOnce(Box<dyn Upload>) -> store::Result<bool>,
     ) -> store::Result<bool> {
-        let (parity, Table { layout, .. }) = self.encoder.finish();
-        if self.is_appended {
-            let padding = vec![0; (layout.appended_at() - layout.length) as usize];
-            self.upload.append(&[padding, parity].concat())?;
-            return finish(self.upload);
-        }
+        self.append_parity()?;
         let is_stored = finish(self.upload)?;
-        if is_stored {
-            self.store.replace(&parity_name(&self.name), &parity)?;
+        if let Some(encoder) = self.encoder.filter(|_| is_stored) {
+            self.store.replace(&parity_name(&self.name), &encoder.finish().0)?;
         }
         Ok(is_stored)
+    }
+
+    fn append_parity(&mut self) -> store::Result<()> {
+        let Some(encoder) = self.encoder.take_if(|_| self.is_appended) else { return Ok(()) };
+        let (parity, Table { layout, .. }) = encoder.finish();
+        let padding = vec![0; (layout.appended_at() - layout.length) as usize];
+        self.upload.append(&[padding, parity].concat())
     }
 }
 
 impl Upload for ParityUpload {
     fn append(&mut self, bytes: &[u8]) -> store::Result<()> {
-        self.encoder.append(bytes);
+        self.encoder
+            .as_mut()
+            .expect("an upload should have all its bytes before it is sent")
+            .append(bytes);
         self.upload.append(bytes)
+    }
+
+    fn send_ahead(&mut self) -> store::Result<()> {
+        self.append_parity()?;
+        self.upload.send_ahead()
     }
 
     fn finish(self: Box<Self>) -> store::Result<bool> {

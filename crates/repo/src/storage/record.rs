@@ -49,7 +49,11 @@ impl Objects {
     fn put_stored_form(&self, name: &str, bytes: &[u8], has_copy: bool) -> Result<bool> {
         let is_stored = self.put_if_absent(name, bytes)?;
         if is_stored && has_copy {
-            self.replace(&parity_name(name), bytes)?;
+            match self.replace(&parity_name(name), bytes) {
+                // Somebody has taken the copy's name, which must not keep a writer that may only add from its work.
+                Err(error) if error.is_denied() && self.is_remote() => {}
+                replaced => replaced?,
+            }
         }
         Ok(is_stored)
     }
@@ -102,6 +106,10 @@ impl Objects {
 
     /// As [`Objects::record`], but never from the cache.
     pub fn stored_record<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        self.or_from_second(name, self.own_record(name), |second| second.own_record(name))
+    }
+
+    fn own_record<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let keys = self.keys()?;
         let Some(json) = self.read_or_copy(name)? else { return Ok(None) };
         let Some(keys) = keys else { return decode(name, &json, None).map(Some) };

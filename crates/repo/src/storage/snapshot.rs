@@ -193,6 +193,10 @@ impl Snapshot {
 struct SharedObject(Arc<dyn Object>);
 
 impl Object for SharedObject {
+    fn stored_at(&self) -> Option<jiff::Timestamp> {
+        self.0.stored_at()
+    }
+
     fn size(&self) -> u64 {
         self.0.size()
     }

@@ -251,10 +251,11 @@ impl<'repository> UnfinishedBackup<'repository> {
         // Withdraw this backup's reservations of other unfinished backups' data, or those backups could never
         // delete that data.
         for writer in self.claimed_writers() {
-            store.delete(&claim_name(writer, self.id))?;
+            store.tidy(&claim_name(writer, self.id))?;
         }
-        UNFINISHED.remove(self.repository, self.id)?;
-        if store.list(&format!("{CLAIMS}/{}", self.id))?.is_empty() {
+        if store.tidy(&UNFINISHED.name(self.id))?
+            && store.list(&format!("{CLAIMS}/{}", self.id))?.is_empty()
+        {
             for part in &*self.groups.lock().expect("poisoned mutex") {
                 part.delete(store)?;
             }

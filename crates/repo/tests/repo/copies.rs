@@ -23,6 +23,7 @@ fn remove(repository: &Repository, id: BackupId) {
         rules,
         named: vec![id],
         requirements: Default::default(),
+        distrusts_writers: false,
         dry_run: false,
     };
     let report = expire::expire(repository, &options, &workers(), &NoObserver).unwrap();

@@ -127,6 +127,7 @@ pub fn keeping(last: usize) -> Options {
         named: Vec::new(),
         requirements: Default::default(),
         max_reread_bytes: u64::MAX,
+        distrusts_writers: false,
         dry_run: false,
     }
 }

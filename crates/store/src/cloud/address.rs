@@ -8,7 +8,9 @@ use std::time::Duration;
 use object_store::path::Path;
 use url::{Url, form_urlencoded};
 
-const DEFAULT_RETRY_TIMEOUT_SECONDS: u32 = 120;
+use crate::{DEFAULT_RETRY_TIMEOUT, parse_timeout};
+
+pub(super) const DEFAULT_REGION: &str = "us-east-1";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Service {
@@ -32,13 +34,28 @@ pub struct StoreUrl {
     /// Set by `credentials=instance`. The machine's metadata service is asked for credentials only if this is
     /// true.
     pub(super) uses_instance_identity: bool,
-    timeout_seconds: Option<u32>,
+    /// The key for server-side encryption, or on Azure the encryption scope.
+    pub(super) kms_key: Option<String>,
+    pub(super) storage_class: Option<String>,
+    timeout: Option<Duration>,
 }
 
 impl StoreUrl {
     /// Returns how long a failing request to object storage is retried.
     pub(super) fn retry_timeout(&self) -> Duration {
-        Duration::from_secs(self.timeout_seconds.unwrap_or(DEFAULT_RETRY_TIMEOUT_SECONDS).into())
+        self.timeout.unwrap_or(DEFAULT_RETRY_TIMEOUT)
+    }
+
+    /// The URL of the service, without a slash at its end.
+    pub(super) fn service_endpoint(&self) -> String {
+        self.endpoint.clone().unwrap_or_else(|| match self.service {
+            Service::S3 => aws_endpoint(self.region.as_deref().unwrap_or(DEFAULT_REGION)),
+            Service::Gcs => "https://storage.googleapis.com".into(),
+            Service::Azure => format!(
+                "https://{}.blob.core.windows.net",
+                self.account.as_deref().unwrap_or_default()
+            ),
+        })
     }
 
     /// Returns the scheme, bucket and prefix as a URL, without the query parameters.
@@ -51,9 +68,17 @@ impl StoreUrl {
     /// Returns the URL with only the parameters that identify the bucket: `endpoint` and `account`. They are
     /// needed because two hosts may each have a bucket with the same name.
     pub fn url_with_endpoint(&self) -> String {
-        let (region, profile, timeout_seconds) = (None, None, None);
-        StoreUrl { region, profile, timeout_seconds, uses_instance_identity: false, ..self.clone() }
-            .to_string()
+        let (region, profile, kms_key, storage_class, timeout) = Default::default();
+        StoreUrl {
+            region,
+            profile,
+            kms_key,
+            storage_class,
+            timeout,
+            uses_instance_identity: false,
+            ..self.clone()
+        }
+        .to_string()
     }
 
     fn set(&mut self, name: &str, value: String) -> Result<(), &'static str> {
@@ -63,21 +88,49 @@ impl StoreUrl {
             ("profile", Service::S3) => self.profile = Some(value),
             ("account", Service::Azure) => self.account = Some(value),
             ("credentials", _) if value == "instance" => self.uses_instance_identity = true,
-            ("timeout", _) => {
-                let seconds = value.strip_suffix('s').and_then(|it| it.parse().ok());
-                self.timeout_seconds = Some(seconds.filter(|&it| it > 0).ok_or(
-                    "the timeout parameter must be a positive number of seconds, such as 60s",
-                )?);
+            ("timeout", _) => self.timeout = Some(parse_timeout(&value)?),
+            ("kms-key" | "storage-class", _)
+                if value.is_empty() || !value.bytes().all(|it| it.is_ascii_graphic()) =>
+            {
+                return Err("the kms-key and storage-class parameters need a value without spaces");
+            }
+            ("kms-key", _) => self.kms_key = Some(value),
+            ("storage-class", service) => {
+                self.storage_class = Some(storage_class(service, &value)?)
             }
             _ => {
                 return Err(
-                    "the only parameters allowed are endpoint, timeout and credentials=instance, plus region and \
+                    "the only parameters allowed are endpoint, timeout, kms-key, storage-class and credentials=instance, plus region and \
                      profile for s3, and account for az; keys and tokens must not be in the URL",
                 );
             }
         }
         Ok(())
     }
+}
+
+/// The class as its service spells it.
+fn storage_class(service: Service, text: &str) -> Result<String, &'static str> {
+    let class = text.to_uppercase().replace('-', "_");
+    match (service, &*class) {
+        (Service::S3, "GLACIER" | "DEEP_ARCHIVE") | (Service::Azure, "ARCHIVE") => Err(
+            "objects of that storage class cannot be read at once, which every backup and restore must do",
+        ),
+        (Service::Azure, _) => Ok(class[..1].to_owned() + &class[1..].to_lowercase()),
+        _ => Ok(class),
+    }
+}
+
+pub(super) fn aws_endpoint(region: &str) -> String {
+    format!(
+        "https://s3.{region}.amazonaws.com{}",
+        if region.starts_with("cn-") { ".cn" } else { "" }
+    )
+}
+
+/// Whether a region's or an account's name can be part of a host name.
+pub(super) fn is_host_label(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
 pub(super) fn endpoint(text: &str) -> Result<String, &'static str> {
@@ -98,7 +151,8 @@ impl FromStr for StoreUrl {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (scheme, rest) = text.trim().split_once("://").unwrap_or_default();
         let service = SCHEMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(scheme));
-        let &(_, service) = service.ok_or("the URL must begin with s3://, gs:// or az://")?;
+        let &(_, service) =
+            service.ok_or("the URL must begin with s3://, gs://, az:// or ssh://")?;
         // The path is the literal key prefix, with no percent-decoding, as in the providers' own command-line
         // tools.
         let (place, settings) = rest.split_once('?').unwrap_or((rest, ""));
@@ -119,10 +173,12 @@ impl FromStr for StoreUrl {
             profile: None,
             account: None,
             uses_instance_identity: false,
-            timeout_seconds: None,
+            kms_key: None,
+            storage_class: None,
+            timeout: None,
         };
         for (name, value) in form_urlencoded::parse(settings.as_bytes()) {
-            address.set(&name.to_lowercase(), value.into_owned())?;
+            address.set(&name.to_lowercase().replace('_', "-"), value.into_owned())?;
         }
         Ok(address)
     }
@@ -136,7 +192,9 @@ impl fmt::Display for StoreUrl {
             ("profile", self.profile.clone()),
             ("account", self.account.clone()),
             ("credentials", self.uses_instance_identity.then(|| "instance".into())),
-            ("timeout", self.timeout_seconds.map(|seconds| format!("{seconds}s"))),
+            ("kms-key", self.kms_key.clone()),
+            ("storage-class", self.storage_class.clone()),
+            ("timeout", self.timeout.map(|it| format!("{}s", it.as_secs()))),
         ];
         let given = settings.into_iter().filter_map(|(name, value)| Some((name, value?)));
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
@@ -165,6 +223,9 @@ mod tests {
             "s3://b?endpoint=https://key:secret@h",
             "s3://b?endpoint=h:9000",
             "gs://b?region=eu",
+            "s3://b?storage-class=glacier",
+            "az://b?storage-class=Archive",
+            "s3://b?kms-key=a%0Ab",
             "s3://b/../p",
             "s3:///p",
             "https://b/p",

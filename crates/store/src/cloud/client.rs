@@ -1,62 +1,75 @@
-//! Makes requests to a cloud store, mostly as blocking calls. Credentials are removed from every error
-//! message.
+//! Makes requests about single objects in a cloud store, mostly as blocking calls.
 
-use std::error::Error as _;
 use std::io::{self, ErrorKind};
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use futures_util::TryStreamExt;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use object_store::aws::AmazonS3Builder;
 use object_store::azure::MicrosoftAzureBuilder;
+use object_store::client::HttpRequest;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::path::Path;
 use object_store::{
-    Attribute, BackoffConfig, ClientOptions, GetOptions, GetRange, GetResult, ObjectStore,
-    ObjectStoreExt, PutMode, PutOptions, PutPayload, PutResult, RetryConfig,
+    Attribute, GetOptions, GetRange, GetResult, ObjectStore, PutMode, PutOptions, PutPayload,
+    RetryConfig,
 };
-use quietio::{Interrupt, OpenFileBudget, Wait};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use quietio::Interrupt;
 use tokio::runtime::{self, Runtime};
-use tokio::sync::Semaphore;
+use tokio::sync::watch;
 
 use super::address::{Service, StoreUrl};
-use super::credentials::{self, ConfigError, Environment, Settings};
-use super::transport::{Connector, RequestCounter, RetryState};
-use crate::{Error, ListedObject, Result};
+use super::credentials::{self, ConfigError, config_error};
+use super::failure::{Failure, with_causes};
+use super::transport::{Connector, RequestCounter, Transport, UploadOptions};
+use crate::remote_object::FetchedRange;
+use crate::{Environment, Error, Result};
 
 /// The metadata key for a random token that identifies an upload. When a retry finds that the object exists,
 /// the token shows whether an earlier attempt created it and the response was lost, or another writer created
 /// it.
 const WRITER_TOKEN: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("pgquietwriter"));
-const FIRST_BACKOFF: Duration = Duration::from_millis(50);
-/// How often `with_retries` attempts a request to object storage. These retries are needed because the
-/// `object_store` crate does not itself retry a request whose response is truncated or malformed.
-const MAX_ATTEMPTS: u32 = 5;
-/// The error codes with which S3 and GCS (`NoSuchKey`) and Azure (`BlobNotFound`) report a missing object in
-/// an existing bucket. Status 404 alone is not proof, since a proxy or a missing bucket also causes it.
-const OBJECT_NOT_FOUND_CODES: [&str; 2] = ["<Code>NoSuchKey</Code>", "<Code>BlobNotFound</Code>"];
-const MAX_MESSAGE_CHARS: usize = 400;
-
-type ApiResult<T> = object_store::Result<T>;
+/// Smaller objects keep the bucket's default storage class, since the colder classes bill each object as this much.
+const MIN_COLD_BYTES: usize = 128 << 10;
+/// The characters that a signed URL escapes.
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 pub(super) struct Client {
     pub address: StoreUrl,
     store: Box<dyn ObjectStore>,
-    retry_state: Arc<RetryState>,
-    secrets: Vec<String>,
-    /// Limits the concurrent requests, since each has its own socket.
-    sockets: Semaphore,
+    transport: Arc<Transport>,
     /// The async runtime that runs the requests. `None` only while the client is being dropped.
     runtime: Option<Runtime>,
 }
 
-/// A byte range of an object, in the chunks in which it was received.
-pub(super) struct FetchedRange {
-    pub object_size: u64,
-    pub range: Range<u64>,
-    pub chunks: Vec<Bytes>,
+/// One upload of an object.
+#[derive(Clone)]
+pub(super) struct Put {
+    pub name: String,
+    pub payload: PutPayload,
+    pub token: String,
+    pub mode: PutMode,
+    pub may_finish: Option<watch::Receiver<bool>>,
+}
+
+impl Put {
+    /// An upload that the service is asked to refuse if the object exists.
+    pub fn conditional(name: &str, payload: PutPayload) -> Self {
+        let token = getrandom::u64()
+            .expect("cannot get a random number to identify an upload from the kernel");
+        Put {
+            name: name.into(),
+            payload,
+            token: format!("{token:016x}"),
+            mode: PutMode::Create,
+            may_finish: None,
+        }
+    }
+
+    pub fn unconditional(self) -> Self {
+        Put { mode: PutMode::Overwrite, ..self }
+    }
 }
 
 impl Client {
@@ -66,26 +79,75 @@ impl Client {
         requests: Arc<RequestCounter>,
         interrupt: Interrupt,
     ) -> Result<Self> {
-        let (mut address, location) = (address.clone(), address.base_url());
-        let to_error = |ConfigError { problem, hint }| {
-            let (location, cause) = (location.clone(), io::Error::other(problem));
-            Error { action: "connect to", location, cause, hint: Some(hint) }
+        let location = address.base_url();
+        Client::connect(address.clone(), environment, requests, interrupt).map_err(
+            |ConfigError { problem, hint }| Error {
+                action: "connect to",
+                location,
+                cause: io::Error::other(problem),
+                hint: Some(hint),
+            },
+        )
+    }
+
+    fn connect(
+        mut address: StoreUrl,
+        environment: Environment<'_>,
+        requests: Arc<RequestCounter>,
+        interrupt: Interrupt,
+    ) -> std::result::Result<Self, ConfigError> {
+        let failed = |error: &dyn std::error::Error| {
+            config_error(
+                with_causes(error),
+                "check the URL, and that this host has certificate authorities",
+            )
         };
-        let settings = credentials::find(&mut address, environment).map_err(to_error)?;
-        let secrets =
-            settings.iter().filter(|(name, _)| credentials::SECRET_SETTINGS.contains(name));
-        let secrets: Vec<_> = secrets.map(|(_, value)| value.clone()).collect();
-        let invalid =
-            |problem: String| to_error(ConfigError { problem, hint: "check the credentials" });
-        let retry_state = Arc::new(RetryState::new(requests, interrupt));
-        let store = connect(&address, settings, &retry_state)
-            .map_err(|error| invalid(describe(&error, &secrets)))?;
-        let threads = (quietio::default_jobs() / 2).min(8);
+        let (credentials, http) = credentials::find(&mut address, environment)?;
+        let endpoint = address.service_endpoint();
+        let http = http.for_store(endpoint.starts_with("https:")).map_err(|it| failed(&it))?;
+        let transport =
+            Arc::new(Transport::new(address.clone(), http, credentials, requests, interrupt));
+        // The transport signs and retries. A library that is given no credentials looks for the machine's own.
+        macro_rules! build {
+            ($builder:expr) => {{
+                let builder = $builder
+                    .with_skip_signature(true)
+                    .with_http_connector(Connector(Arc::clone(&transport)));
+                let built = builder
+                    .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
+                    .build();
+                Box::new(built.map_err(|it| failed(&it))?)
+            }};
+        }
+        let (bucket, account) = (&address.bucket, address.account.clone().unwrap_or_default());
+        let store: Box<dyn ObjectStore> = match address.service {
+            Service::S3 => build!(
+                AmazonS3Builder::new()
+                    .with_bucket_name(bucket)
+                    .with_endpoint(endpoint)
+                    .with_access_key_id("")
+                    .with_secret_access_key("")
+            ),
+            Service::Gcs => {
+                build!(
+                    GoogleCloudStorageBuilder::new()
+                        .with_bucket_name(bucket)
+                        .with_base_url(&endpoint)
+                        .with_bearer_token("")
+                )
+            }
+            Service::Azure => build!(
+                MicrosoftAzureBuilder::new()
+                    .with_container_name(bucket)
+                    .with_account(account)
+                    .with_endpoint(endpoint)
+                    .with_bearer_token_authorization("")
+            ),
+        };
+        let threads = (quietio::default_jobs() / 2).clamp(2, 8);
         let runtime =
             runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
-        let runtime = Some(runtime.map_err(|error| invalid(error.to_string()))?);
-        let sockets = Semaphore::new(OpenFileBudget::of_this_process().requests);
-        Ok(Client { address, store, retry_state, secrets, sockets, runtime })
+        Ok(Client { address, store, transport, runtime: Some(runtime.map_err(|it| failed(&it))?) })
     }
 
     pub fn runtime(&self) -> &Runtime {
@@ -94,185 +156,157 @@ impl Client {
         )
     }
 
+    /// The object's whole name in the bucket.
+    pub fn key_of(&self, name: &str) -> String {
+        format!("{}/{name}", self.address.prefix).trim_start_matches('/').into()
+    }
+
     fn path_of(&self, name: &str) -> Path {
-        let whole = format!("{}/{name}", self.address.prefix);
-        Path::parse(&whole).unwrap_or_else(|_| Path::from(whole))
+        let key = self.key_of(name);
+        Path::parse(&key).unwrap_or_else(|_| Path::from(key))
     }
 
-    pub fn failed(&self, action: &'static str, name: &str, cause: io::Error) -> Error {
-        let hint = match cause.kind() {
-            ErrorKind::PermissionDenied => {
-                "check the credentials, their permission to get, put, list and delete objects in the bucket, \
-                 and this host's clock"
-            }
-            _ => {
-                "check that the bucket exists, that the region or endpoint is right, and that the network \
-                 works; on a slow network, give the URL a timeout above the default, timeout=120s"
-            }
-        };
-        let location = format!("{}/{name}", self.address.base_url());
-        Error { action, location, cause, hint: Some(hint) }
-    }
-
-    pub fn lacks_conditional_writes(&self) -> Error {
-        let cause = io::Error::other(
-            "the storage service does not refuse to overwrite an object on a conditional write (If-None-Match)",
-        );
-        let hint = "upgrade the storage service or use another; without conditional writes, two pgquiet \
-                    commands could overwrite each other's data";
-        Error { hint: Some(hint), ..self.failed("write to", "", cause) }
-    }
-
-    /// Converts an `object_store` error. Only a read can report a missing object. For any other request, "not
-    /// found" means that the bucket is missing.
-    fn convert_error(&self, action: &'static str, name: &str, error: object_store::Error) -> Error {
-        use object_store::Error::*;
-        let message = describe(&error, &self.secrets);
-        let kind = match error {
-            _ if action == "write" && message.contains("NotImplemented") => {
-                return self.lacks_conditional_writes();
-            }
-            _ if action == "read" && is_object_not_found(&error) => ErrorKind::NotFound,
-            PermissionDenied { .. } | Unauthenticated { .. } => ErrorKind::PermissionDenied,
-            _ if message.contains("403 Forbidden") => ErrorKind::PermissionDenied,
+    /// Only a read can report a missing object. For any other request, "not found" means that the bucket is missing.
+    pub fn failed(&self, action: &'static str, name: &str, failure: Failure) -> Error {
+        let kind = match failure {
+            _ if action == "read" && failure.is_object_not_found() => ErrorKind::NotFound,
+            _ if failure.is_denied() => ErrorKind::PermissionDenied,
             _ => ErrorKind::Other,
         };
-        self.failed(action, name, io::Error::new(kind, message))
+        let (location, hint) =
+            (format!("{}/{name}", self.address.base_url()), Some(failure.hint()));
+        Error { action, location, cause: io::Error::new(kind, failure), hint }
     }
 
-    async fn with_retries<T, F: Future<Output = ApiResult<T>>>(
+    /// Makes a request that `object_store` does not offer, about the object `name` or else about the bucket.
+    pub fn request<T>(
         &self,
-        attempt: impl Fn() -> F,
-    ) -> ApiResult<T> {
-        let began = Instant::now();
-        let _wait = Wait::begin(format!(
-            "object storage at {} to complete a request, which is retried if it fails",
-            self.address.base_url()
-        ));
-        let _socket = self.sockets.acquire().await;
-        for number in 1..MAX_ATTEMPTS {
-            match attempt().await {
-                Err(object_store::Error::Generic { source, .. })
-                    if self.retry_state.should_retry()
-                        && began.elapsed() < self.address.retry_timeout()
-                        && !source.to_string().contains("status code: 4") =>
-                {
-                    tokio::time::sleep(FIRST_BACKOFF * number).await
-                }
-                answer => return answer,
-            }
+        method: Method,
+        name: Option<&str>,
+        query: &[(&str, &str)],
+        body: String,
+        parse: impl Fn(&str) -> std::result::Result<T, &'static str>,
+    ) -> std::result::Result<T, Failure> {
+        let escape = |text: &str| utf8_percent_encode(text, RESERVED).to_string();
+        let mut url = format!("{}/{}", self.address.service_endpoint(), self.address.bucket);
+        for key in name.iter().map(|name| self.key_of(name)) {
+            url.extend(key.split('/').map(|part| format!("/{}", escape(part))));
         }
-        attempt().await
-    }
-
-    async fn head_request(&self, path: &Path) -> ApiResult<GetResult> {
-        self.store.get_opts(path, GetOptions { head: true, ..GetOptions::default() }).await
-    }
-
-    /// Returns the size of an object.
-    pub fn head(&self, name: &str) -> Result<u64> {
-        let path = self.path_of(name);
-        let attempt = || async {
-            match self.head_request(&path).await {
-                // A response to HEAD has no body, so a GET is needed to learn whether the object or the
-                // bucket is missing.
-                Err(object_store::Error::NotFound { .. }) => self.store.get(&path).await,
-                found => found,
-            }
+        for (index, (name, value)) in query.iter().enumerate() {
+            url += &format!("{}{name}={}", if index == 0 { '?' } else { '&' }, escape(value));
+        }
+        let mut request = HttpRequest::new(body.into());
+        (*request.method_mut(), *request.uri_mut()) =
+            (method, url.parse().expect("an escaped URL should be valid"));
+        let parse = |response: http::Response<Vec<bytes::Bytes>>| {
+            parse(&String::from_utf8_lossy(&response.body().concat()))
         };
-        let found = self.runtime().block_on(self.with_retries(attempt));
-        found.map(|found| found.meta.size).map_err(|error| self.convert_error("read", name, error))
+        self.runtime().block_on(self.transport.send(request, parse))
     }
 
-    pub async fn get(&self, name: &str, range: GetRange) -> Result<FetchedRange> {
+    /// Returns an object's metadata, or `None` if the service says that the object does not exist.
+    pub async fn head(&self, name: &str) -> std::result::Result<Option<GetResult>, Failure> {
         let path = self.path_of(name);
-        let attempt = || async {
-            let options = GetOptions { range: Some(range.clone()), ..GetOptions::default() };
-            let found = self.store.get_opts(&path, options).await?;
-            let (object_size, range) = (found.meta.size, found.range.clone());
-            let chunks: Vec<Bytes> = found.into_stream().try_collect().await?;
-            let received: u64 = chunks.iter().map(|chunk| chunk.len() as u64).sum();
-            // A truncated response must fail here, or the caller would conclude that the object is damaged.
-            match received == range.end - range.start {
-                true => Ok(FetchedRange { object_size, range, chunks }),
-                false => Err(generic_error("the response was truncated")),
-            }
+        let get = async |head| {
+            self.store
+                .get_opts(&path, GetOptions { head, ..GetOptions::default() })
+                .await
+                .map_err(Failure::from)
         };
-        self.with_retries(attempt).await.map_err(|error| self.convert_error("read", name, error))
-    }
-
-    /// Uploads an object to the bucket unless its name is taken, and returns whether this upload created it.
-    /// `token` is a random value stored with the object, by which a retry recognizes that its own earlier
-    /// attempt succeeded. Without a token, any existing object gives false.
-    pub fn put(&self, name: &str, payload: PutPayload, token: Option<&str>) -> Result<bool> {
-        let path = self.path_of(name);
-        let attributes = token.map(|token| (WRITER_TOKEN, token.to_owned())).into_iter().collect();
-        let options = PutOptions { mode: PutMode::Create, attributes, ..PutOptions::default() };
-        let attempt = || async {
-            use object_store::Error::{AlreadyExists, NotFound, Precondition};
-            match self.store.put_opts(&path, payload.clone(), options.clone()).await {
-                Err(AlreadyExists { .. } | Precondition { .. }) if token.is_none() => Ok(false),
-                Err(AlreadyExists { .. } | Precondition { .. }) => {
-                    match self.head_request(&path).await {
-                        // S3 also refuses a write while another write to the same name is in progress. The
-                        // other write may yet fail, so this write is retried.
-                        Err(NotFound { .. }) => {
-                            Err(generic_error("another write to the same object is in progress"))
-                        }
-                        found => {
-                            Ok(found?.attributes.get(&WRITER_TOKEN).map(AsRef::as_ref) == token)
-                        }
-                    }
-                }
-                stored => require_e_tag(stored?).map(|()| true),
-            }
-        };
-        let stored = self.runtime().block_on(self.with_retries(attempt));
-        stored.map_err(|error| self.convert_error("write", name, error))
-    }
-
-    pub fn overwrite(&self, name: &str, payload: PutPayload) -> Result<()> {
-        let path = self.path_of(name);
-        let attempt = || async { require_e_tag(self.store.put(&path, payload.clone()).await?) };
-        let stored = self.runtime().block_on(self.with_retries(attempt));
-        stored.map_err(|error| self.convert_error("replace", name, error))
-    }
-
-    /// Lists the objects under `prefix` in the service's order, up to and including the first for which
-    /// `is_last` returns true.
-    pub fn list(
-        &self,
-        prefix: &str,
-        is_last: impl Fn(&ListedObject) -> bool,
-    ) -> Result<Vec<ListedObject>> {
-        let path = self.path_of(prefix);
-        let relative = |object: object_store::ObjectMeta| {
-            let name =
-                object.location.as_ref().strip_prefix(path.as_ref())?.trim_start_matches('/');
-            // Skip the empty object that the cloud providers' web consoles create to represent the folder
-            // itself.
-            let (size, etag) = (object.size, object.e_tag);
-            (!name.is_empty()).then(|| ListedObject { name: name.into(), size, etag })
-        };
-        let attempt = || async {
-            let (mut objects, mut found) = (self.store.list(Some(&path)), Vec::new());
-            while !found.last().is_some_and(&is_last)
-                && let Some(object) = objects.try_next().await?
+        let found = match get(true).await {
+            // A response to HEAD has no body, so a GET is needed to learn whether the object or the bucket is
+            // missing, or that the credentials have expired.
+            Err(failure)
+                if failure.code.is_empty()
+                    && [StatusCode::NOT_FOUND, StatusCode::BAD_REQUEST]
+                        .iter()
+                        .any(|it| failure.has_status(*it)) =>
             {
-                found.extend(relative(object));
+                get(false).await
             }
-            Ok(found)
+            found => found,
         };
-        let found = self.runtime().block_on(self.with_retries(attempt));
-        found.map_err(|error| self.convert_error("list", prefix, error))
+        match found {
+            Err(failure) if failure.is_object_not_found() => Ok(None),
+            found => found.map(Some),
+        }
     }
 
+    /// Reads a range of an object, or without a range, all of it.
+    pub async fn get(
+        &self,
+        name: &str,
+        version: Option<String>,
+        range: Option<GetRange>,
+    ) -> Result<FetchedRange> {
+        let get = async {
+            let options = GetOptions { range, version, ..GetOptions::default() };
+            let found = self.store.get_opts(&self.path_of(name), options).await?;
+            let (object_size, range) = (found.meta.size, found.range.clone());
+            let stored_at = jiff::Timestamp::from_second(found.meta.last_modified.timestamp())
+                .unwrap_or_default();
+            Ok::<_, object_store::Error>(FetchedRange {
+                object_size,
+                stored_at,
+                range,
+                chunks: found.into_stream().try_collect().await?,
+            })
+        };
+        get.await.map_err(|error| self.failed("read", name, error.into()))
+    }
+
+    pub async fn put(&self, put: &Put) -> std::result::Result<(), Failure> {
+        let class = self
+            .address
+            .storage_class
+            .clone()
+            .filter(|_| put.payload.content_length() >= MIN_COLD_BYTES);
+        let attributes = [(WRITER_TOKEN, put.token.clone())]
+            .into_iter()
+            .chain(class.map(|it| (Attribute::StorageClass, it)));
+        let mut options = PutOptions {
+            mode: put.mode.clone(),
+            attributes: attributes.collect(),
+            ..PutOptions::default()
+        };
+        options.extensions.insert(UploadOptions {
+            headers: self.encryption_headers(),
+            may_finish: put.may_finish.clone(),
+        });
+        self.store.put_opts(&self.path_of(&put.name), put.payload.clone(), options).await?;
+        Ok(())
+    }
+
+    /// Whether the stored object is the one that `put` sent. `None` if there is no such object.
+    pub async fn is_result_of(&self, put: &Put) -> std::result::Result<Option<bool>, Failure> {
+        let has_token = |found: GetResult| {
+            found.attributes.get(&WRITER_TOKEN).is_some_and(|it| **it == put.token)
+        };
+        Ok(self.head(&put.name).await?.map(has_token))
+    }
+
+    fn encryption_headers(&self) -> HeaderMap {
+        let Some(key) = self.address.kms_key.as_deref() else { return HeaderMap::new() };
+        let headers: &[_] = match self.address.service {
+            Service::S3 => &[
+                ("x-amz-server-side-encryption", "aws:kms"),
+                ("x-amz-server-side-encryption-aws-kms-key-id", key),
+            ],
+            Service::Gcs => &[("x-goog-encryption-kms-key-name", key)],
+            Service::Azure => &[("x-ms-encryption-scope", key)],
+        };
+        let value = |text| {
+            HeaderValue::from_str(text)
+                .expect("the URL's parser should have checked the key's name")
+        };
+        headers.iter().map(|&(name, text)| (HeaderName::from_static(name), value(text))).collect()
+    }
+
+    /// `object_store` would delete from Azure in a batch, whose inner failures cannot be told apart.
     pub fn delete(&self, name: &str) -> Result<()> {
-        let path = self.path_of(name);
-        let is_absent = || self.head(name).is_err_and(|error| error.is_not_found());
-        match self.runtime().block_on(self.with_retries(|| self.store.delete(&path))) {
-            Err(object_store::Error::NotFound { .. }) if is_absent() => Ok(()),
-            deleted => deleted.map_err(|error| self.convert_error("delete", name, error)),
+        match self.request(Method::DELETE, Some(name), &[], String::new(), |_| Ok(())) {
+            Err(failure) if failure.is_object_not_found() => Ok(()),
+            deleted => deleted.map_err(|failure| self.failed("delete", name, failure)),
         }
     }
 }
@@ -283,75 +317,4 @@ impl Drop for Client {
     fn drop(&mut self) {
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
     }
-}
-
-fn is_object_not_found(error: &object_store::Error) -> bool {
-    let text = error.to_string();
-    matches!(error, object_store::Error::NotFound { .. })
-        && OBJECT_NOT_FOUND_CODES.iter().any(|code| text.contains(code))
-}
-
-/// Fails if the response to a write has no ETag. Every successful write has one, so such a response is an
-/// error despite its success status.
-fn require_e_tag(stored: PutResult) -> ApiResult<()> {
-    stored.e_tag.map(drop).ok_or_else(|| generic_error("the response to the write has no ETag"))
-}
-
-fn generic_error(problem: &'static str) -> object_store::Error {
-    object_store::Error::Generic { store: "object store", source: problem.into() }
-}
-
-fn connect(
-    address: &StoreUrl,
-    settings: Settings,
-    retry_state: &Arc<RetryState>,
-) -> ApiResult<Box<dyn ObjectStore>> {
-    let retry_timeout = address.retry_timeout();
-    let is_plain = address.endpoint.as_ref().is_some_and(|it| it.starts_with("http:"));
-    // The read timeout is half of the URL's `timeout` parameter, which leaves time to retry a stalled
-    // request. It must not be short, since it also runs while an object is being uploaded.
-    let options = ClientOptions::new()
-        .with_allow_http(is_plain)
-        .with_pool_max_idle_per_host(OpenFileBudget::of_this_process().requests)
-        .with_timeout_disabled()
-        .with_read_timeout(retry_timeout / 2);
-    let backoff = BackoffConfig {
-        init_backoff: FIRST_BACKOFF,
-        max_backoff: Duration::from_secs(5),
-        base: 2.0,
-    };
-    let retry = RetryConfig { backoff, max_retries: usize::MAX, retry_timeout };
-    macro_rules! build {
-        ($builder:expr) => {{
-            let mut builder = $builder.with_client_options(options).with_retry(retry);
-            for (name, value) in settings {
-                builder = builder.with_config(name.parse()?, value);
-            }
-            Box::new(builder.with_http_connector(Connector(Arc::clone(retry_state))).build()?)
-        }};
-    }
-    let bucket = &address.bucket;
-    Ok(match address.service {
-        Service::S3 => {
-            build!(AmazonS3Builder::new().with_bucket_name(bucket).with_disable_bulk_delete(true))
-        }
-        Service::Gcs => build!(GoogleCloudStorageBuilder::new().with_bucket_name(bucket)),
-        Service::Azure => build!(MicrosoftAzureBuilder::new().with_container_name(bucket)),
-    })
-}
-
-/// Formats an `object_store` error as one line, with `secrets` hidden. Only the code and message of the
-/// service's XML response are kept, because the rest may echo the request, including its session token.
-fn describe(error: &object_store::Error, secrets: &[String]) -> String {
-    let mut text = error.to_string();
-    let deepest = std::iter::successors(error.source(), |&it| it.source()).last();
-    text.extend(deepest.map(|it| format!(": {it}")).filter(|it| !text.contains(&it[2..])));
-    let element = |name: &str| text.split_once(&format!("<{name}>"))?.1.split(['<', '\n']).next();
-    let start = text.find("Server returned").or(text.find("HTTP error")).unwrap_or(0);
-    let mut message = text[start..].split('<').next().unwrap_or_default().trim().to_owned();
-    let explanation = element("Message").unwrap_or_default();
-    message.extend(element("Code").map(|code| format!(" {code}: {explanation}")));
-    let hidden =
-        secrets.iter().fold(message, |message, secret| message.replace(secret, "[hidden]"));
-    hidden.replace(char::is_control, " ").chars().take(MAX_MESSAGE_CHARS).collect()
 }

@@ -6,10 +6,13 @@ use store::{CloudStore, Store};
 use testkit::{HttpProxy, ObjectServer, ProxyAction};
 
 use crate::contract::{contents, random_data};
+use crate::services::{
+    an_upload_that_is_damaged_on_the_way_is_sent_again, keeps_the_contract_over_https,
+};
 
 const PREFIX: &str = "a folder/ü";
 
-fn connect(url: &str, variables: &[(&str, &str)]) -> CloudStore {
+pub fn connect(url: &str, variables: &[(&str, &str)]) -> CloudStore {
     let environment =
         |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
     CloudStore::new(&url.parse().unwrap(), &environment, Arc::default(), Interrupt::default())
@@ -21,32 +24,30 @@ fn behind_proxy(server: &ObjectServer, settings: &str) -> (CloudStore, HttpProxy
     (connect(&(server.url(PREFIX, proxy.port()) + settings), &server.credentials()), proxy)
 }
 
-/// Runs every contract check, both directly and through a proxy that fails every fifth request. A server
+/// Runs every contract check, both over HTTPS and through a proxy that fails every fifth request. A server
 /// takes seconds to start, so the checks share one server and each uses its own prefix.
-fn run_contract_checks(server: &ObjectServer) {
+fn run_contract_checks(server: &ObjectServer, bundle_variable: &str) {
     let proxy = HttpProxy::to(server.port());
     proxy.fail_every(5);
     for (name, check) in crate::contract::CHECKS {
         println!("{name}");
         check(&connect(
-            &server.url(&format!("it's a+b%20/{name}"), server.port()),
-            &server.credentials(),
-        ));
-        check(&connect(
-            &server.url(&format!("failing/{name}"), proxy.port()),
+            &server.url(&format!("it's a+b%20/{name}"), proxy.port()),
             &server.credentials(),
         ));
     }
+    keeps_the_contract_over_https(server, bundle_variable);
+    an_upload_that_is_damaged_on_the_way_is_sent_again(server);
 }
 
 #[test]
 fn minio_keeps_the_contract_even_when_a_fifth_of_the_requests_fail() {
-    run_contract_checks(&ObjectServer::minio());
+    run_contract_checks(&ObjectServer::minio(), "AWS_CA_BUNDLE");
 }
 
 #[test]
 fn azurite_keeps_the_contract_even_when_a_fifth_of_the_requests_fail() {
-    run_contract_checks(&ObjectServer::azurite());
+    run_contract_checks(&ObjectServer::azurite(), "REQUESTS_CA_BUNDLE");
 }
 
 fn inject_once(proxy: &HttpProxy, request: &'static str, fate: ProxyAction) {
@@ -66,13 +67,15 @@ fn a_write_is_stored_once_whatever_becomes_of_its_first_attempt() {
     let (store, proxy) = behind_proxy(&server, "&timeout=4s");
     let error_with_200 =
         ProxyAction::Answered("200 OK", "<Error><Code>InternalError</Code></Error>");
+    let idle =
+        ProxyAction::Answered("400 Bad Request", "<Error><Code>RequestTimeout</Code></Error>");
     let conflict = ProxyAction::Answered(
         "409 Conflict",
         "<Error><Code>ConditionalRequestConflict</Code></Error>",
     );
     for (number, fate) in ProxyAction::TRANSIENT_FAILURES
         .into_iter()
-        .chain([error_with_200, conflict, ProxyAction::Stalled])
+        .chain([error_with_200, idle, conflict, ProxyAction::Stalled])
         .enumerate()
     {
         let name = format!("written{number}");
@@ -131,22 +134,6 @@ fn lasting_failures_of_minio_give_an_error_and_never_an_absence() {
 #[test]
 fn lasting_failures_of_azurite_give_an_error_and_never_an_absence() {
     lasting_failures_give_an_error_and_never_an_absence(&ObjectServer::azurite());
-}
-
-#[test]
-fn a_store_without_conditional_writes_gets_no_object() {
-    let server = ObjectServer::minio();
-    for fate in [
-        ProxyAction::Answered("200 OK\r\nETag: \"overwritten\"", ""),
-        ProxyAction::Answered("501 Not Implemented", "<Error><Code>NotImplemented</Code></Error>"),
-    ] {
-        let (store, proxy) = behind_proxy(&server, "");
-        proxy
-            .decide(move |_, line| if line.contains("trial") { fate } else { ProxyAction::Served });
-        let error = store.put_if_absent("a", b"1").unwrap_err().to_string();
-        assert!(error.contains("does not refuse to overwrite"), "{error}");
-        assert!(store.is_empty().unwrap());
-    }
 }
 
 #[test]

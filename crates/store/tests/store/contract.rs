@@ -16,6 +16,7 @@ pub const CHECKS: &[Check] = by_name! {
     ranges_are_short_only_at_the_end
     an_upload_is_invisible_until_it_is_finished
     a_dropped_upload_leaves_nothing
+    an_upload_that_is_sent_ahead_stays_invisible
     an_object_is_never_replaced
     an_object_stays_until_its_replacement_is_finished
     one_of_many_racing_writers_wins
@@ -78,6 +79,18 @@ pub fn an_upload_is_invisible_until_it_is_finished(store: &dyn Store) {
     assert!(contents(store, "a/b").is_none() && listing(store, "a").is_empty());
     assert!(upload.finish().unwrap());
     assert_eq!(listing(store, "a"), ["b 2097152"]);
+}
+
+pub fn an_upload_that_is_sent_ahead_stays_invisible(store: &dyn Store) {
+    let bytes = random_data(300 << 10);
+    let [mut kept, mut dropped] = ["a/kept", "a/dropped"].map(|name| start(store, name, &bytes));
+    kept.send_ahead().and_then(|()| dropped.send_ahead()).unwrap();
+    assert!(start(store, "a/later", &bytes).finish().unwrap());
+    drop(dropped);
+    assert_eq!(listing(store, "a"), ["later 307200"]);
+    assert!(kept.finish().unwrap());
+    assert_eq!(listing(store, "a"), ["kept 307200", "later 307200"]);
+    assert!(contents(store, "a/kept") == Some(bytes));
 }
 
 pub fn a_dropped_upload_leaves_nothing(store: &dyn Store) {

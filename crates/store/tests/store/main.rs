@@ -3,3 +3,4 @@
 mod cloud;
 mod contract;
 mod folder;
+mod services;

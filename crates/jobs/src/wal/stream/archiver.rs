@@ -16,6 +16,7 @@ use quietio::{FRAME_BYTES, Interrupt, Result};
 use repo::{Encoder, PartialSegmentName, WalFrame};
 use ring::Position;
 
+use super::pieces::Pieces;
 use super::repository::OpenRepository;
 use super::server::{ServerTimeline, read_segment};
 use super::timelines::{ArchiveChoice, store_history};
@@ -69,6 +70,8 @@ pub(super) struct RingArchiver<'a> {
     frames: Vec<WalFrame>,
     /// The last received bytes of the current WAL segment, which are too few to fill a compression frame yet.
     tail: Vec<u8>,
+    /// `None` if each part of the segment replaces the one before, as it does in a folder.
+    pieces: Option<Pieces>,
     /// For the WAL that is not in the repository yet: when its oldest bytes arrived, and where its newest
     /// bytes end in the receiver's ring buffer.
     unstored: Option<(Instant, Option<Position>)>,
@@ -91,6 +94,7 @@ impl<'a> RingArchiver<'a> {
             segment: None,
             frames: Vec::new(),
             tail: Vec::new(),
+            pieces: None,
             unstored: None,
             failed_task: None,
             has_stored: false,
@@ -181,6 +185,8 @@ impl<'a> RingArchiver<'a> {
                     self.segment = Some(*segment);
                     self.frames.clear();
                     self.tail.clear();
+                    self.pieces =
+                        self.writer.archive.repository().is_remote().then(Pieces::default);
                 }
                 self.append(bytes, *ring_end);
             }
@@ -227,6 +233,10 @@ impl<'a> RingArchiver<'a> {
         let archive =
             choice.choose(previous.repository(), previous.generation(), Some(previous))?;
         archive.record_ring(&self.opened.record)?;
+        // The pieces that follow must not continue those in another archive.
+        if archive.number() != previous.number() {
+            self.pieces = None;
+        }
         (self.writer.archive, self.history) = (archive, history.clone());
         Ok(())
     }
@@ -236,6 +246,7 @@ impl<'a> RingArchiver<'a> {
     }
 
     fn append(&mut self, bytes: &[u8], ring_end: Option<Position>) {
+        self.pieces.iter_mut().for_each(|it| it.append(bytes));
         self.tail.extend_from_slice(bytes);
         let (whole, rest) = self.tail.as_chunks::<FRAME_BYTES>();
         self.frames
@@ -250,6 +261,12 @@ impl<'a> RingArchiver<'a> {
         let (Some(segment), Some((_, ring_end))) = (self.segment, self.unstored) else {
             return Ok(());
         };
+        let is_whole = self.length() == segment.size as usize;
+        if let Some(pieces) = self.pieces.as_mut().filter(|_| !is_whole)
+            && pieces.store(&self.writer, segment)?
+        {
+            return self.note_stored(ring_end);
+        }
         let (name, whole) =
             (PartialSegmentName::name_in(segment, 0..self.length()), self.frames.len());
         if !self.tail.is_empty() {
@@ -258,8 +275,14 @@ impl<'a> RingArchiver<'a> {
         let stored = self.writer.store(&name, &self.frames, None);
         self.frames.truncate(whole);
         stored?;
+        self.pieces.iter_mut().for_each(Pieces::forget_stored);
+        self.note_stored(ring_end)?;
+        self.writer.delete_superseded(segment, name)
+    }
+
+    fn note_stored(&mut self, ring_end: Option<Position>) -> Result<()> {
         ring_end.map_or(Ok(()), |end| self.opened.ring.release(end))?;
         (self.unstored, self.has_stored) = (None, true);
-        self.writer.delete_superseded(segment, name)
+        Ok(())
     }
 }

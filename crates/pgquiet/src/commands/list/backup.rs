@@ -13,9 +13,15 @@ use crate::commands::describe::{self, merged, printable};
 use crate::commands::table::table;
 use crate::process::Process;
 
-pub fn run(args: &Common, id: BackupId, top: usize, process: &Process) -> Result<Exit> {
+pub fn run(
+    args: &Common,
+    time: &crate::args::AsOf,
+    id: BackupId,
+    top: usize,
+    process: &Process,
+) -> Result<Exit> {
     let (console, context) = (&process.console, process.context(None));
-    let repository = process.open(&context, &args.repository)?;
+    let repository = process.open_earlier(&context, &args.repository, time)?;
     let backup_list = repository.backup_list()?;
     let listed = backup_list.choose(Some(id))?;
     let record = listed.record()?;

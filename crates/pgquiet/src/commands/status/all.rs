@@ -169,5 +169,5 @@ fn parse(output: &str) -> Option<Report> {
         let topic = Topic::VARIANTS.iter().find(|it| json!(it) == finding["topic"])?;
         findings.add(level, *topic, finding["problem"].as_str()?, finding["fix"].as_str()?);
     }
-    Some(Report { findings, figures: serde_json::from_value(printed).ok()? })
+    Some(Report { protection: None, findings, figures: serde_json::from_value(printed).ok()? })
 }

@@ -13,7 +13,7 @@ const MAX_SHOWN_NAMES: usize = 10;
 
 pub fn run(args: &Events, process: &Process) -> Result<()> {
     let (console, context) = (&process.console, process.yielding_context(&args.yielding));
-    let repository = process.open(&context, &args.common.repository)?;
+    let repository = process.open_earlier(&context, &args.common.repository, &args.time)?;
     let Events { since, until, large_rows, .. } = *args;
     let filter = Filter { since, until, large_rows, timeline: args.timeline.map(Timeline) };
     let mut report = Report::default();

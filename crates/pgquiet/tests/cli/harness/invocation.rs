@@ -14,7 +14,7 @@ use tempfile::NamedTempFile;
 use testkit::{Cluster, Run, Scratch, as_server_user, privileged, wait_until};
 
 /// Returns the path of a copy of the binary, since the server's user may be unable to enter the checkout.
-pub(super) fn binary() -> PathBuf {
+pub fn binary() -> PathBuf {
     static FOLDER: LazyLock<Scratch> = LazyLock::new(|| {
         let folder = Scratch::new();
         // Another process writes the copy. If this process did, a parallel test's forked child could inherit
@@ -23,6 +23,11 @@ pub(super) fn binary() -> PathBuf {
         folder
     });
     FOLDER.join("pgquiet")
+}
+
+/// Starts an ssh server whose sessions find this build of pgquiet.
+pub fn start_sshd() -> testkit::Sshd {
+    testkit::Sshd::start(binary().parent().unwrap())
 }
 
 /// Returns a pgquiet command that runs as the server's user, with no server to connect to and none of this

@@ -35,8 +35,8 @@ pub use filling::{Filling, STANDSTILL, mounts_under};
 pub use health::assert_has_finding;
 pub use increments::{Chains, Method, change_items, number, summarizing, summarizing_cluster};
 pub use invocation::{
-    Invocation, Running, last_release, pgquiet, pgquiet_as_group_member, pgquiet_as_root,
-    pgquiet_in_terminal, pgquiet_linked_as,
+    Invocation, Running, binary, last_release, pgquiet, pgquiet_as_group_member, pgquiet_as_root,
+    pgquiet_in_terminal, pgquiet_linked_as, start_sshd,
 };
 pub use nvwal::{NvwalServer, nvwal};
 pub use repairing::{Damage, assert_equals_twin, outcomes, run_printed};

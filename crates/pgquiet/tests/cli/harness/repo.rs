@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::Value;
-use testkit::{Cluster, ObjectServer, Scratch, files_under};
+use testkit::{Cluster, ObjectServer, Scratch, Sshd, files_under};
 
 use super::{Invocation, Running, assert_matches, pgquiet};
 
@@ -45,6 +45,24 @@ impl Repo {
         let mut repo = Repo::at(server.url(folder, port).into());
         repo.environment.extend(server.credentials().map(|(name, value)| (name, value.into())));
         repo
+    }
+
+    /// Returns the repository in `folder` as a host sees it that logs in with the program `ssh`.
+    pub fn over_ssh(sshd: &Sshd, ssh: PathBuf, folder: &Path) -> Self {
+        let repo = Repo::at(format!("ssh://127.0.0.1:{}{}", sshd.port(), folder.display()).into());
+        repo.with_variable("PGQUIET_SSH", ssh)
+    }
+
+    /// Sets a variable for every command of this host.
+    pub fn with_variable(mut self, name: &'static str, value: impl Into<PathBuf>) -> Self {
+        self.environment.push((name, value.into()));
+        self
+    }
+
+    /// Returns the same repository as another host with the same keys reaches it.
+    pub fn seen_from(&self, other: Repo) -> Self {
+        Repo { identity: self.identity.clone(), ..other }
+            .with_variable("XDG_CONFIG_HOME", self.home())
     }
 
     /// Initializes the repository as an encrypted one. [`Repo::restore`] passes the identity file by itself,

@@ -139,6 +139,9 @@ pub struct RunRecord {
     /// The paths of the files in which a check found bad pages. Empty if there were too many to list.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub damaged_files: Vec<String>,
+    /// The record only takes back the failed check before it, for a writer that may not delete that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_withdrawn: bool,
     /// The path in the repository of the file from which this check's result was read.
     #[serde(skip)]
     pub object: String,

@@ -282,6 +282,7 @@ fn records_of_commands_keep_their_bytes() {
         corrupt_pages: 3,
         is_partial: true,
         damaged_files: Vec::new(),
+        is_withdrawn: false,
         object: "not stored".into(),
     };
     assert_json("outcome", outcome);

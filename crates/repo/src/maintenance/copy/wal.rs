@@ -12,8 +12,11 @@ use quietio::FRAME_BYTES;
 use super::{Copier, Report};
 use crate::{
     BackupRecord, Damage, Decoder, Error, PartialSegmentName, Result, WalFile, WalMark, WalObjects,
-    expired_before, split_damage,
+    expired_before, marks_of_absent, split_damage,
 };
+
+/// The most pieces in which the destination has a segment's start, before one file replaces them.
+const MAX_PIECES: usize = 256;
 
 pub(super) fn names_in(archive: &WalObjects<'_>) -> Result<BTreeSet<String>> {
     Ok(archive.list_own()?.into_iter().map(|file| file.name).collect())
@@ -42,6 +45,33 @@ impl Copier<'_> {
         Ok(())
     }
 
+    /// Over a network, sends only the new end of the part `name`, of whose start the destination has a few pieces. A
+    /// receiver replaces its part every few seconds. Returns whether the destination now has all its bytes.
+    fn has_extended(
+        &self,
+        from: &WalObjects<'_>,
+        to: &WalObjects<'_>,
+        name: &str,
+        theirs: &BTreeSet<String>,
+        report: &mut Report,
+    ) -> Result<bool> {
+        let segment = name.split('.').next().unwrap_or_default();
+        let pieces = theirs.range(segment.to_owned()..).take_while(|it| it.starts_with(segment));
+        let pieces = Vec::from_iter(pieces.filter_map(|it| PartialSegmentName::range(it)));
+        if !self.to.is_remote()
+            || !(1..MAX_PIECES).contains(&pieces.len())
+            || !self.from.can_read_data()?
+        {
+            return Ok(false);
+        }
+        let Some(bytes) = from.open(name)?.map(|it| it.read_all()).transpose()? else {
+            return Ok(false);
+        };
+        report.sent_bytes +=
+            to.extend(segment, PartialSegmentName::reach(pieces.into_iter()), (0, &bytes))?;
+        Ok(true)
+    }
+
     fn copy_archive(
         &self,
         from: &WalObjects<'_>,
@@ -57,19 +87,30 @@ impl Copier<'_> {
             |name: &String| their_marks.contains(&(name.clone(), WalMark::Damaged));
         theirs.retain(|name| !is_damaged_there(name));
         check_agreement(from, to, ours.intersection(&theirs), size)?;
-        let marks = [from.expiry_marks()?, to.expiry_marks()?].concat();
+        let marks_of = |archive: &WalObjects<'_>, names: &BTreeSet<String>| {
+            let segments = names.iter().filter_map(|name| Some(Segment::parse(name, size)?.0));
+            archive.expiry_marks().map(|marks| marks_of_absent(marks, segments))
+        };
+        // The destination's own expiry counts as it stands, except for WAL that it still has.
+        let marks = [marks_of(from, &ours)?, marks_of(to, &theirs)?].concat();
         let is_wanted = |name: &&String| {
             Segment::parse(name, size).is_none_or(|(segment, _)| {
                 let has_expired = Some(segment.start) < expired_before(&marks, segment.timeline);
                 segment.start >= start
                     && !has_expired
                     && !PartialSegmentName::is_superseded(name, &theirs)
+                    && !PartialSegmentName::is_superseded(name, &ours)
             })
         };
         let mut lacking: Vec<_> = ours.difference(&theirs).filter(is_wanted).cloned().collect();
         // Timeline history files are copied before WAL segments, since a timeline's segments cannot be used
         // without its history.
-        lacking.sort_by_key(|name| parse_history_file_name(name).is_none());
+        let mut parts = Vec::from_iter(lacking.extract_if(.., |name| {
+            PartialSegmentName::range(name).is_some_and(|it| it.start == 0)
+        }));
+        parts.retain(|name| !self.has_extended(from, to, name, &theirs, report).unwrap_or(false));
+        lacking.extend(parts);
+        lacking.sort_by_key(|name| (parse_history_file_name(name).is_none(), name.clone()));
         for marked @ (name, mark) in &our_marks {
             let is_in_range = Segment::parse(name, size).is_some_and(|(it, _)| it.start >= start);
             // Damage and its reports are the first repository's own, and only `pgquiet adopt` there can end a
@@ -157,8 +198,7 @@ impl Copier<'_> {
                 report.damaged_objects.push(damage);
             }
         }
-        let is_superseded = |name: &&String| PartialSegmentName::is_superseded(name, &theirs);
-        theirs.iter().filter(is_superseded).try_for_each(|name| to.delete(name))
+        to.delete_superseded(&theirs, &theirs)
     }
 }
 

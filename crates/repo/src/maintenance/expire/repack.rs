@@ -13,7 +13,7 @@ use crate::crypto::keys::Keys;
 use crate::format::v1::{Encoding, FrameInfo, PackObject};
 use crate::read::needed_blocks::PackBlocks;
 use crate::storage::pack::PackUpload;
-use crate::storage::pack_cache::Pack;
+use crate::storage::pack_cache::{Pack, first_revisions};
 use crate::{Compression, EncodedFrame, Encoder, Error, FrameReader, PackId, Repository, Result};
 
 /// A pack file is rewritten once this share of it is unused. Packs then take at most 1.43 times what their
@@ -53,11 +53,17 @@ impl<'a> Rewrite<'a> {
     /// little space.
     pub fn plan(
         repository: &Repository,
-        revisions: Vec<(PackObject, u64)>,
+        mut revisions: Vec<(PackObject, u64)>,
         live: &'a PackBlocks,
     ) -> Result<Option<Self>> {
-        let (lowest, size) = revisions[0];
-        let Some(pack) = Pack::open(repository.store(), lowest)? else { return Ok(None) };
+        if let [(PackObject { id, .. }, _), _, ..] = revisions[..] {
+            let first = first_revisions(repository.store(), id.writer)?
+                .remove(&id)
+                .unwrap_or(PackObject::first(id));
+            revisions.sort_by_key(|&(object, _)| object != first);
+        }
+        let (first, size) = revisions[0];
+        let Some(pack) = Pack::open(repository.store(), first)? else { return Ok(None) };
         let (mut live_bytes, mut all_bytes, mut found_blocks) = (0.0, 0.0, 0);
         for frame in &pack.index.frames {
             let blocks = (kept_in(live, &pack, frame) & frame.blocks()).len();
@@ -99,7 +105,7 @@ impl<'a> Rewrite<'a> {
         workers: &WorkerPool,
     ) -> Result<Option<u64>> {
         let store = repository.store();
-        let highest = self.revisions[self.revisions.len() - 1].0;
+        let highest = self.old_revisions().max().expect("a pack has a revision");
         let name = highest.next_revision()?;
         let Some(old) = Pack::open(store, self.revisions[0].0)? else { return Ok(None) };
         let (_fetched, keys) = (old.prefetch(), store.keys()?);

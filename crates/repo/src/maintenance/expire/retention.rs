@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
+use jiff::{SignedDuration, Timestamp};
 use serde::Serialize;
 
 use crate::BackupId;
@@ -67,7 +67,12 @@ pub enum Reason {
     NoneWhole,
     Unreadable,
     FutureDate,
+    /// A later backup may be a hostile writer's, so it does not displace this one.
+    Undisplaced,
 }
+
+/// How long after its end an honest backup's record may be stored.
+const MAX_STORING_DELAY: SignedDuration = SignedDuration::from_hours(1);
 
 /// Maps a date to a value that is equal for all days of one day, week or month.
 type Period = fn(Date) -> (i16, i16);
@@ -88,20 +93,67 @@ impl Rules {
         [self.daily, self.weekly, self.monthly] != [0; 3]
     }
 
+    /// The time from which `--keep-daily` counts, if every day has a backup.
+    pub fn daily_since(&self) -> Option<Timestamp> {
+        let days = SignedDuration::from_hours(24 * self.daily as i64);
+        (self.daily > 0).then(|| Timestamp::now().checked_sub(days).unwrap_or(Timestamp::MIN))
+    }
+
+    /// Applies the rules that count periods to the times at which the store took the backups, which no writer can choose.
+    /// Each backup is given with its own date and with that time.
+    pub(super) fn keep_by_store_time(
+        &self,
+        newest_first: &[(BackupId, Timestamp, Timestamp)],
+        distrusts_writers: bool,
+    ) -> Vec<(BackupId, Reason)> {
+        if !self.counts_periods() {
+            return Vec::new();
+        }
+        let periods = Rules { last: 0, ..self.clone() };
+        let all = Vec::from_iter(newest_first.iter().map(|&(id, _, stored_at)| (id, stored_at)));
+        let honest = newest_first.iter().filter(|(_, date, stored_at)| {
+            stored_at.duration_since(*date).abs() <= MAX_STORING_DELAY
+        });
+        let honest = Vec::from_iter(honest.map(|&(id, _, stored_at)| (id, stored_at)));
+        let mut kept = Vec::new();
+        for mut backups in [all.clone(), honest] {
+            // The order of the backups can be forged too, so it counts only within a day.
+            backups.sort_by_key(|&(_, at)| std::cmp::Reverse(self.zone.to_datetime(at).date()));
+            kept.extend(periods.keep(&backups));
+        }
+        if distrusts_writers {
+            let mut backups = all;
+            backups.sort_by_key(|&(_, at)| std::cmp::Reverse(at));
+            let since = self.daily_since().unwrap_or(Timestamp::MAX);
+            let mut undisplaced =
+                Vec::from_iter(backups.iter().filter(|(_, at)| *at >= since).map(|it| it.0));
+            for (count, _, period) in self.periods() {
+                let period = |at| period(self.zone.to_datetime(at).date());
+                let by_period = backups.chunk_by(|left, right| period(left.1) == period(right.1));
+                undisplaced.extend(by_period.take(count).filter_map(|it| Some(it.last()?.0)));
+            }
+            kept.extend(undisplaced.into_iter().map(|id| (id, Reason::Undisplaced)));
+        }
+        kept
+    }
+
+    fn periods(&self) -> [(usize, Reason, Period); 3] {
+        [
+            (self.daily, Reason::Daily, |day| (day.year(), day.day_of_year())),
+            (self.weekly, Reason::Weekly, |day| {
+                (day.iso_week_date().year(), day.iso_week_date().week().into())
+            }),
+            (self.monthly, Reason::Monthly, |day| (day.year(), day.month().into())),
+        ]
+    }
+
     pub(super) fn keep(&self, newest_first: &[(BackupId, Timestamp)]) -> Vec<(BackupId, Reason)> {
         let ids = newest_first.iter().map(|&(id, _)| id);
         if self.is_empty() {
             return ids.map(|id| (id, Reason::NoRule)).collect();
         }
         let mut kept: Vec<_> = ids.take(self.last).map(|id| (id, Reason::Last)).collect();
-        let rules: [(usize, Reason, Period); 3] = [
-            (self.daily, Reason::Daily, |day| (day.year(), day.day_of_year())),
-            (self.weekly, Reason::Weekly, |day| {
-                (day.iso_week_date().year(), day.iso_week_date().week().into())
-            }),
-            (self.monthly, Reason::Monthly, |day| (day.year(), day.month().into())),
-        ];
-        for (count, reason, period) in rules {
+        for (count, reason, period) in self.periods() {
             let period =
                 |&(_, at): &(BackupId, Timestamp)| period(self.zone.to_datetime(at).date());
             // After a clock has jumped, a period's backups need not be next to each other.
