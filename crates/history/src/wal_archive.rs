@@ -11,7 +11,7 @@ use pgformat::{Lsn, Timeline};
 use quietio::{Error, FRAME_BYTES, Result};
 use repo::{
     ClusterIdentity, Decoder, ExpiryMark, PartialSegmentName, Repository, WalFile, WalMark,
-    WalObjects, expired_before, marks_of_absent,
+    WalObjects, expired_before,
 };
 
 use crate::records;
@@ -142,8 +142,11 @@ impl<'r> WalArchive<'r> {
                 self.note(&name, mark);
             }
         }
-        self.expiry_marks =
-            marks_of_absent(self.archive.expiry_marks()?, self.segments.keys().copied());
+        self.expiry_marks = self.archive.marks_of_absent(
+            &files,
+            self.runs.0.keys().copied(),
+            self.cluster.wal_segment_size,
+        )?;
         self.segments
             .retain(|it, _| Some(it.start) >= expired_before(&self.expiry_marks, it.timeline));
         Ok(self)
@@ -340,7 +343,13 @@ impl<'r> WalArchive<'r> {
             needed.iter().zip(self.archive.read_each(&needed, |file| file.read_all()))
         {
             let Some(mut bytes) = bytes? else { return Ok(None) };
-            let offset = PartialSegmentName::range(name).map_or(0, |it| it.start);
+            let range = PartialSegmentName::range(name);
+            // Shorter pieces have been passed over on the strength of this name.
+            if range.as_ref().is_some_and(|it| it.len() != bytes.len()) {
+                let problem = format!("has {} bytes, which is not what its name says", bytes.len());
+                return Err(repo::Error::damaged(self.archive.object_of(name), problem).into());
+            }
+            let offset = range.map_or(0, |it| it.start);
             bytes.truncate(segment.size as usize);
             if is_partial_file(name) {
                 bytes.truncate(records::valid_length(&self.cluster, segment, &bytes));

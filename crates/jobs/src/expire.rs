@@ -1,5 +1,6 @@
 //! `expire`: deletes the backups and the WAL that no retention rule keeps.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use history::ClusterHistory;
@@ -80,7 +81,7 @@ pub fn run(
             retention::trim(repository, &options, decisions, window_start, context.interrupt())?
         };
         if !has_no_rule && !dry_run && !backups.backups.is_empty() {
-            expire::delete_leftovers(repository, context.interrupt())?;
+            expire::delete_leftovers(repository, window_start.into_iter().chain(options.rules.daily_since()).min(), context.interrupt())?;
 expire::delete_orphaned_wal_parity(repository)?;
             repository.update_cache(None);
         }
@@ -90,7 +91,17 @@ expire::delete_orphaned_wal_parity(repository)?;
     let locks = if dry_run || context.interrupt().check().is_err() {
         Ok(None)
     } else {
-        extend_locks(context, repository)
+        match extend_locks(context, repository) {
+            // The packaged backup unit runs an expiry without rules on the database host, which should not be allowed to extend locks.
+            Err(error)
+                if has_no_rule
+                    && matches!(error.cause(), Some(repo::Error::Store(it)) if it.is_denied()) =>
+            {
+                context.observer.note("this user may not extend the bucket's locks, so `pgquiet expire` must run elsewhere too");
+                Ok(None)
+            }
+            locks => locks,
+        }
     };
     let expired =
         expired.and_then(|it| Ok(Measured { report: Report { locks: locks?, ..it.report }, ..it }));
@@ -113,17 +124,25 @@ fn base_backups_as_of(
     backup_list: &BackupList,
     to_remove: &[BackupId],
 ) -> Result<Vec<BackupId>> {
-    let kept = backup_list.records().filter(|it| !to_remove.contains(&it.id));
-    match kept.filter_map(|it| Some((*backup_list.stored_at.get(&it.id)?, it.id))).min() {
-        Some((stored_at, first)) if stored_at > time => Ok(vec![first]),
-        Some(_) => {
-            let earlier = repository.without_later_objects(time);
-            Ok(ClusterHistory::new(&earlier, &earlier.backup_list()?)
-                .required(Some(time), to_remove)?
-                .base_backups)
+    // A generation that began later has no such backup, so its first one stands in.
+    let mut first_stored = BTreeMap::new();
+    for record in backup_list.records().filter(|it| !to_remove.contains(&it.id)) {
+        if let Some(&stored_at) = backup_list.stored_at.get(&record.id) {
+            let first = first_stored.entry(record.generation).or_insert((stored_at, record.id));
+            *first = (stored_at, record.id).min(*first);
         }
-        None => Ok(Vec::new()),
     }
+    let (later, earlier): (Vec<_>, Vec<_>) = first_stored.into_values().partition(|it| it.0 > time);
+    let mut bases = Vec::from_iter(later.into_iter().map(|(_, id)| id));
+    if !earlier.is_empty() {
+        let then = repository.without_later_objects(time);
+        bases.extend(
+            ClusterHistory::new(&then, &then.backup_list()?)
+                .required(Some(time), to_remove)?
+                .base_backups,
+        );
+    }
+    Ok(bases)
 }
 
 fn extend_locks(context: &JobContext, repository: &Repository) -> Result<Option<ExtendedLocks>> {

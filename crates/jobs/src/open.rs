@@ -67,7 +67,17 @@ pub struct OpenRepository {
 
 impl OpenRepository {
     /// Makes readers take from `second` whatever this repository lacks or has damaged.
-    pub fn with_second(self, context: &JobContext, second: OpenRepository) -> Result<Self> {
+    ///
+    /// Comparing their WAL takes a listing of both archives, which is too slow for each `wal fetch`.
+    pub fn with_second(
+        self,
+        context: &JobContext,
+        second: OpenRepository,
+        compares_wal: bool,
+    ) -> Result<Self> {
+        if compares_wal {
+            self.repository.check_agrees_with(&second.repository)?;
+        }
         let repository =
             self.repository.with_second(second.repository, Arc::clone(&context.observer))?;
         Ok(OpenRepository { repository, second_address: Some(second.address), ..self })
@@ -117,8 +127,8 @@ pub fn open(context: &JobContext, location: &Location, host: Host) -> Result<Ope
     if let Some(time) = host.as_of {
         let reads_versions;
         (repository, reads_versions) = repository.at_earlier_time(time)?;
-        if !reads_versions && repository.folder().is_none() {
-            context.observer.note("no earlier versions can be read from this store, so --as-of only leaves out what was added later");
+        if !reads_versions {
+            context.observer.note("this store keeps no versions, so --as-of cannot read what has been deleted since, such as the streamed start of a WAL segment that was finished later");
         }
     }
     repository = repository.observed_by(Arc::clone(&context.observer));

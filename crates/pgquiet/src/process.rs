@@ -77,12 +77,33 @@ impl Process {
         args: &RepositoryArgs,
         reading: &Reading,
     ) -> Result<OpenRepository> {
+        self.open_both(context, args, reading, true)
+    }
+
+    /// As [`Process::open_for_recovery`], where the restore has compared the two repositories' WAL already.
+    pub fn open_for_fetch(
+        &self,
+        context: &JobContext,
+        args: &RepositoryArgs,
+        reading: &Reading,
+    ) -> Result<OpenRepository> {
+        self.open_both(context, args, reading, false)
+    }
+
+    fn open_both(
+        &self,
+        context: &JobContext,
+        args: &RepositoryArgs,
+        reading: &Reading,
+        compares_wal: bool,
+    ) -> Result<OpenRepository> {
         let keys = Keyring { may_not_fit: reading.second_repo.is_some(), ..keyring(&args.keys) };
         let first = self.open_as_of(context, &args.repo, keys.clone(), &reading.time)?;
         let Some(second) = &reading.second_repo else { return Ok(first) };
         first.with_second(
             context,
             self.open_as_of(context, second, Keyring { host_key: None, ..keys }, &reading.time)?,
+            compares_wal,
         )
     }
 

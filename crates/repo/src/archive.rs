@@ -54,25 +54,25 @@ pub fn expired_before(marks: &[ExpiryMark], timeline: Timeline) -> Option<Lsn> {
     marks.iter().filter(|mark| timeline <= mark.highest_timeline).map(|mark| mark.before).max()
 }
 
-/// Lowers each mark to where the archive's `segments` really begin. The WAL that a mark covers may still be there: the
-/// expiry may have been killed, and anybody who may add can store a mark. Segments that are cut off from the later ones
-/// stay expired, since they would look like a gap.
-pub fn marks_of_absent(
-    marks: Vec<ExpiryMark>,
-    segments: impl Iterator<Item = Segment>,
-) -> Vec<ExpiryMark> {
+/// Lowers a mark that was stored at `marked_at` to where the archive's `segments`, each with the time at which it was
+/// stored, really begin.
+fn lowered(
+    mark: ExpiryMark,
+    marked_at: Timestamp,
+    segments: &[(Segment, Timestamp)],
+) -> ExpiryMark {
+    // A rolled-back server may have put its own WAL in the place of what has expired.
+    let first = segments.iter().filter(|it| it.1 < marked_at).map(|it| it.0.start).min();
+    let first = first.map(|it| it.min(mark.before));
+    let segments = segments.iter().map(|it| it.0).filter(|it| Some(it.start) >= first);
     let starts_by_end = BTreeMap::from_iter(segments.map(|it| (it.end(), it.start)));
-    let lower = |mark: ExpiryMark| {
-        let last =
-            starts_by_end.keys().next_back().map_or(mark.before, |&end| end.min(mark.before));
-        let mut before =
-            starts_by_end.range(last..).next().filter(|it| *it.1 < last).map_or(last, |it| *it.0);
-        while let Some(&start) = starts_by_end.get(&before) {
-            before = start;
-        }
-        ExpiryMark { before, ..mark }
-    };
-    marks.into_iter().map(lower).collect()
+    let last = starts_by_end.keys().next_back().map_or(mark.before, |&end| end.min(mark.before));
+    let mut before =
+        starts_by_end.range(last..).next().filter(|it| *it.1 < last).map_or(last, |it| *it.0);
+    while let Some(&start) = starts_by_end.get(&before) {
+        before = start;
+    }
+    ExpiryMark { before, ..mark }
 }
 
 impl TimelineRecord {
@@ -366,7 +366,32 @@ impl<'r> WalObjects<'r> {
     }
 
     pub fn expiry_marks(&self) -> Result<Vec<ExpiryMark>> {
-        let parse = |listed: ListedObject| {
+        Ok(self.dated_expiry_marks()?.into_iter().map(|(mark, _)| mark).collect())
+    }
+
+    /// The expiry marks, lowered to where the archive's `files` really begin. The WAL that a mark covers may still be there:
+    /// the expiry may have been killed, and anybody who may add can store a mark. Segments that are cut off from the later
+    /// ones stay expired, since they would look like a gap. `in_rings` are the segments that receivers hold.
+    pub fn marks_of_absent(
+        &self,
+        files: &[ListedObject],
+        in_rings: impl Iterator<Item = Segment>,
+        segment_size: u32,
+    ) -> Result<Vec<ExpiryMark>> {
+        let stored = files
+            .iter()
+            .filter(|file| !file.name.ends_with(".backup"))
+            .filter_map(|file| Some((Segment::parse(&file.name, segment_size)?.0, file.stored_at)));
+        let segments = Vec::from_iter(stored.chain(in_rings.map(|it| (it, Timestamp::MAX))));
+        Ok(self
+            .dated_expiry_marks()?
+            .into_iter()
+            .map(|(mark, at)| lowered(mark, at, &segments))
+            .collect())
+    }
+
+    fn dated_expiry_marks(&self) -> Result<Vec<(ExpiryMark, Timestamp)>> {
+        let parse = |listed: &ListedObject| {
             let (before, timeline) = listed.name.split_once('-')?;
             Some(ExpiryMark {
                 before: Lsn(u64::from_str_radix(before, 16).ok()?),
@@ -384,7 +409,7 @@ impl<'r> WalObjects<'r> {
                 ..mark
             };
             let listed = self.repository.store.list(&self.prefix("expired", layer.number))?;
-            marks.extend(listed.into_iter().filter_map(parse).map(clamp));
+            marks.extend(listed.iter().filter_map(|it| Some((clamp(parse(it)?), it.stored_at))));
         }
         Ok(marks)
     }

@@ -24,7 +24,6 @@ mod write;
 
 pub use archive::{
     ExpiryMark, PartialSegmentName, WalFile, WalFrame, WalMark, WalObjects, expired_before,
-    marks_of_absent,
 };
 pub use clock::is_in_future;
 pub use crypto::key_files::{Recipient, generate_identity};

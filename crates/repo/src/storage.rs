@@ -13,6 +13,7 @@ pub(crate) mod pack;
 pub(crate) mod pack_cache;
 pub(crate) mod parity;
 pub(crate) mod record;
+pub(crate) mod revisions;
 pub(crate) mod second;
 mod snapshot;
 mod tidying;

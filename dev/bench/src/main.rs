@@ -33,6 +33,7 @@ mod saturated;
 mod scale;
 mod select_load;
 mod speed;
+mod ssh;
 mod table;
 mod transactions;
 mod working_set;
@@ -92,6 +93,9 @@ fn main() -> Result<()> {
     }
     if matches!(suite, Suite::Cloud | Suite::All) {
         cloud::run(&harness)?;
+    }
+    if matches!(suite, Suite::Ssh | Suite::All) {
+        ssh::run(&harness)?;
     }
     if matches!(suite, Suite::Drill | Suite::All) {
         drill::run(&harness)?;

@@ -34,6 +34,8 @@ pub enum Suite {
     CheckLocking,
     /// Encrypted backup and restore with MinIO, beside pgBackRest
     Cloud,
+    /// Backup and restore over ssh with 30 ms added, beside pgBackRest with a repository host
+    Ssh,
     /// `drill`, and `extract` of a small table
     Drill,
     /// All of the suites above, with every part of impact

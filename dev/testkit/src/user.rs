@@ -17,6 +17,9 @@ pub fn is_root() -> bool {
 /// it is `postgres`, or `nobody` if there is no such user.
 pub fn server_user() -> &'static User {
     static USER: LazyLock<User> = LazyLock::new(|| {
+        // Starting a program as another user forks this process, at a cost for each page that it has, so freed memory must go back.
+        // SAFETY: mallopt only sets a parameter of the allocator, under its lock.
+        unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
         let found = if is_root() {
             ["postgres", "nobody"].into_iter().find_map(|name| User::from_name(name).ok()?)
         } else {

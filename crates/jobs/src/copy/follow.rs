@@ -185,9 +185,18 @@ impl Follower<'_> {
             is_done = false;
             let theirs = BTreeSet::from_iter(self.to.backup_list()?.records().map(|it| it.id));
             let ids = Vec::from_iter(known.records.iter().map(|it| it.id));
-            let newest_there = ids.iter().rposition(|id| theirs.contains(id));
-            let passed = passed
-                .get_or_insert_with(|| ids[..newest_there.unwrap_or(0)].iter().copied().collect());
+            if passed.is_none() {
+                let stored_at = self.from.backup_list()?.stored_at;
+                let newest_there = theirs.iter().filter_map(|id| stored_at.get(id)).max();
+                passed = Some(
+                    stored_at
+                        .iter()
+                        .filter(|(_, at)| Some(*at) < newest_there)
+                        .map(|(id, _)| *id)
+                        .collect(),
+                );
+            }
+            let passed = passed.get_or_insert_default();
             passed.extend(theirs);
             let backups = Vec::from_iter(ids.into_iter().filter(|id| !passed.contains(id)));
             let set = |to_copy: usize, problem| {
@@ -212,7 +221,8 @@ impl Follower<'_> {
                     copied => copied?.report,
                 };
                 self.to.update_cache(None);
-                passed.extend(backups);
+                // A damaged backup is tried again with the next one, since it may have been mended by then.
+                passed.extend(backups.iter().filter(|id| !report.damaged_backups.contains(id)));
                 self.context
                     .observer
                     .note(&format!("copied {}", count(report.copied.len() as u64, "backup")));

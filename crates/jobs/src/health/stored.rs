@@ -63,7 +63,9 @@ impl RepositoryState {
                 is_copy,
                 repair_command: format!(
                     "pgquiet repair --repo {}",
-                    shell_word(&repository.location())
+                    shell_word(&repository.folder().map_or(repository.location(), |it| {
+                        std::path::absolute(it).unwrap_or(it.into()).to_string_lossy().into()
+                    }))
                 ),
                 created_at,
                 clusters: repository.clusters()?,

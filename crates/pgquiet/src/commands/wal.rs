@@ -82,7 +82,7 @@ fn fetch(args: &args::Fetch, process: &Process) -> Result<Exit> {
         edits: args.edits.clone(),
     };
     let context = process.context(args.jobs.jobs);
-    let open = || process.open_for_recovery(&context, &args.repository, &args.reading);
+    let open = || process.open_for_fetch(&context, &args.repository, &args.reading);
     match fetch::run(&context, open, &options, || std::process::exit(1))? {
         Fetched::Absent => return Ok(Exit::Absent),
         Fetched::Served(None) => {}

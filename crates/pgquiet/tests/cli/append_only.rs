@@ -78,7 +78,14 @@ fn a_key_that_can_only_add_is_enough_and_expiry_tidies_up() {
         count("leases") == 0
     });
     assert_eq!(["receivers", "unfinished", "outcomes", "cache"].map(count), [0, 0, 1, 1]);
-    assert_eq!(pieces(), 0);
+    // The pieces go only once no time within the rules needs them.
+    for (window, has_pieces) in [("1d", true), ("1ms", false)] {
+        admin
+            .with_identity(admin.command("expire"))
+            .args(&["--keep-last=9", "--keep-wal", window])
+            .succeeds();
+        assert_eq!(pieces() > 0, has_pieces);
+    }
 }
 
 #[test]

@@ -127,6 +127,17 @@ fn no_added_record_keeps_a_sound_backup_and_its_wal_from_being_restored() {
     harmless.iter().for_each(|(name, bytes)| add(&repo, name, bytes));
     assert_eq!(marks(&repo.recovered(&[])), "1");
 
+    // Nor does a mark keep the WAL from a second repository, even beside a file that seems to begin the archive.
+    let (marked, second) = (copy_of(&sound), Repo::new());
+    for name in
+        ["append-only", everything_expired, "wal/0001/000000010000000F/000000010000000F00000000"]
+    {
+        add(&marked, name, &empty());
+    }
+    marked.command("copy").option("--to", second.path()).exits(3);
+    assert_eq!(marks(&second.recovered(&[])), "1");
+    assert!(second.path().join("append-only").exists());
+
     // These cannot be told from damage or from a real failover, so a default restore must refuse and not stop short.
     let wal = |name: &str| {
         sound.archived(name).strip_prefix(sound.path()).unwrap().to_str().unwrap().to_owned()
@@ -138,6 +149,11 @@ fn no_added_record_keeps_a_sound_backup_and_its_wal_from_being_restored() {
             ("leases/20990101-000000-00000002.0000".into(), record(lease)),
         ],
         vec![("backups/20990101-000000-00000003".into(), record(json!({ "format": 99 })))],
+        vec![(wal(&format!("{next}.part-000FFFFF")), fs::read(sound.archived(&last)).unwrap())],
+        vec![
+            (everything_expired.into(), empty()),
+            (wal("000000010000000F00000000"), b"junk".into()),
+        ],
         vec![("generations/0002".into(), b"junk".into())],
         vec![("receivers/0001/00".into(), b"junk".into())],
         vec![("reused/0001/0001".into(), b"junk".into())],
@@ -203,6 +219,33 @@ fn forged_backups_timelines_and_dates_make_no_time_rule_drop_a_sound_backup() {
     assert_eq!(expire(&["--keep-daily=3"], true).0, [true, true, true]);
     let (left, repo) = expire(&["--keep-last=1", "--keep-wal=12h"], false);
     assert_eq!(left, [false, true, false]);
+    // A generation that began within the window has no backup from before it, so its first one must stay.
+    let upgraded = copy_of(&flooded);
+    let mut generation = fields_of(&upgraded, "generations/0001");
+    generation["major"] = json!(19);
+    add(&upgraded, "generations/0002", &record(generation));
+    let of_new_generation = |number: u32, date: Timestamp| {
+        let mut fields = fields_of(&upgraded, &format!("backups/{emptied}"));
+        let id = format!("{}-{number:08x}", date.strftime("%Y%m%d-%H%M%S"));
+        for (name, value) in [
+            ("id", json!(id)),
+            ("generation", json!(2)),
+            ("sequence", json!(number)),
+            ("started_at", json!(date)),
+            ("stopped_at", json!(date)),
+        ] {
+            fields[name] = value;
+        }
+        ["backups", "spares"]
+            .iter()
+            .for_each(|it| add(&upgraded, &format!("{it}/{id}"), &record(fields.clone())));
+        this_moment();
+        id
+    };
+    let first = of_new_generation(2000, Timestamp::now());
+    of_new_generation(2001, Timestamp::now() - DAY * 9);
+    upgraded.command("expire").args(&["--keep-last=1", "--keep-wal=12h"]).succeeds();
+    assert!(upgraded.backup_ids().contains(&first));
     assert_eq!(marks(&repo.recovered(&["--backup", &ids[1], "--target-lsn", &end])), "1 2 3");
 }
 
@@ -214,8 +257,17 @@ fn neither_forged_keys_nor_a_forged_pack_take_the_place_of_the_real_ones() {
     source.sql("DROP TABLE gone");
     change_items(&source, 1);
     repo.backup(&source).succeeds();
-    repo.command("expire").option("--keep-last", "1").succeeds();
-    let rewritten = repo.packs().into_iter().find(|it| it.extension().is_some()).unwrap();
+    // The forger adds a revision of each pack after the expiry has listed them, and before it has stored its own.
+    let mut expiry = repo.command("expire").args(&["--keep-last=1", "--max-rate=200kB"]).spawn();
+    expiry.wait_for_message("rewriting");
+    let old = repo.packs().into_iter().filter(|it| it.to_str().unwrap().contains(&first));
+    old.for_each(|it| {
+        add(&repo, &format!("packs/{first}/{}.5", it.file_name().unwrap().display()), b"junk")
+    });
+    expiry.unthrottled().exits(0);
+    let rewritten =
+        repo.packs().into_iter().find(|it| it.extension() == Some("1".as_ref())).unwrap();
+    assert!(!rewritten.with_extension("5").exists());
     let freed = format!("packs/{first}/{}", rewritten.file_stem().unwrap().display());
     this_moment();
     add(&repo, &freed, b"junk");

@@ -136,7 +136,11 @@ fn a_backup_of_the_damage_is_passed_over_and_the_next_one_has_the_repair() {
     primary.start();
     let corrupt = repo.backup(&primary).arg("--full").exits(3);
     corrupt.assert_stdout_has(&["pgquiet repair --repo"]);
-    assert_has_finding(repo.status_without_server(), 2, &["were corrupt", "pgquiet repair --repo"]);
+    assert_has_finding(
+        repo.status_without_server(),
+        2,
+        &["were corrupt", &format!("pgquiet repair --repo {}", repo.path().display())],
+    );
     primary.stop();
     let report = repaired(&repo, &primary);
     assert_eq!(outcomes(&report), ["from_backup [[3,3]]", "from_backup [[2,2]]"]);

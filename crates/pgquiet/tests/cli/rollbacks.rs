@@ -49,6 +49,7 @@ fn a_rolled_back_server_is_an_alarm_until_it_is_adopted_and_both_histories_stay_
     repo.command("expire").option("--keep-last", "1").succeeds();
     assert!(repo.backup_ids().ends_with(&[undone.clone(), id_of(&backed_up.json())]));
 
+    // The archiver may now store its own WAL in the place of what has expired, which must not count as damage.
     // Once the server has passed the archive's end, only the contents of its WAL show the rollback.
     (0..10).for_each(|_| drop(switch_segment(&source)));
     wait_until("the archiver has met the conflict", || {

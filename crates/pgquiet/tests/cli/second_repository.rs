@@ -98,3 +98,34 @@ fn a_restore_takes_from_the_second_repository_what_the_first_lacks_or_has_damage
     assert_eq!(marks(&restored), "1 2 3");
     crate::harness::assert_no_corruption(restored);
 }
+
+#[test]
+fn a_restore_refuses_a_second_repository_whose_wal_is_damaged_or_another_servers() {
+    let (first, second) = (Repo::new(), Repo::new());
+    let mut source = first.archived_cluster();
+    mark(&source, 1);
+    let last = archive_segment(&source);
+    source.kill();
+    // A repository of the first release has no id.
+    fs::remove_dir_all(first.path().join("ids")).unwrap();
+    let first = Repo::at(first.path().into());
+    first.command("copy").option("--to", second.path()).succeeds();
+    let both = ["--second-repo", second.path().to_str().unwrap()];
+    first.restore(&first.unused_path()).args(&both).succeeds();
+    first.refuses(&["--second-repo", first.unused_path().to_str().unwrap()], &["no repository"]);
+
+    let intact = fs::read(second.archived(&last)).unwrap();
+    fs::remove_file(first.archived(&last)).unwrap();
+    fs::write(second.archived(&last), "junk").unwrap();
+    let (status, outcome) = first.restore(&first.unused_path()).args(&both).spawn().ends();
+    assert!(!status.success(), "{outcome}");
+
+    fs::write(second.archived(&last), intact).unwrap();
+    for (repo, lsn) in [(&first, "0/F00000"), (&second, "0/F10000")] {
+        let history = repo.unused_path().join("00000002.history");
+        fs::create_dir(history.parent().unwrap()).unwrap();
+        fs::write(&history, format!("1\t{lsn}\tno recovery target specified\n")).unwrap();
+        repo.with_repo(crate::harness::pgquiet("wal").arg("push")).arg(&history).succeeds();
+    }
+    first.refuses(&both, &["different contents in the two repositories"]);
+}

@@ -84,7 +84,8 @@ fn no_request_reaches_outside_the_folder_or_changes_an_object() {
     let mut input =
         [b"pgquiet serve protocol 1\n".into(), message(0, &folder.to_str().unwrap()[1..], &[0])]
             .concat();
-    for name in ["../secret", secret.to_str().unwrap(), "ids/../../secret", "repository"] {
+    for name in ["../secret", secret.to_str().unwrap(), "ids/../../secret", "repository", ".ssh/rc"]
+    {
         let (read, upload, delete) =
             (message(2, name, &[0, 99, 0]), message(4, name, &[1]), message(7, name, &[0]));
         input.extend([read, upload, b"x".into(), vec![5, 0, 0, 0, 2, 5, 1, 1, 0], delete].concat());

@@ -21,9 +21,10 @@ fn the_newest_backup_is_restored_and_kept_whatever_the_clocks_said() {
             _ => assert_eq!(status.json()["recovery_backup"], taken[taken.len() - 1]),
         }
     }
-    // The first backup's date has not come yet, so a rule that counts days cannot place it.
+    // The first backup's date has not come yet, so a rule that counts days cannot place it. The last one's date is
+    // far from the time at which the store took it, as a forged one is, so it does not displace today's.
     repo.command("expire").option("--keep-daily", "1").succeeds();
-    assert_eq!(repo.backup_ids(), [&*taken[0], &*taken[3]]);
+    assert_eq!(repo.backup_ids(), [&*taken[0], &*taken[2], &*taken[3]]);
     repo.command("expire").option("--keep-last", "1").succeeds();
     assert_eq!(repo.backup_ids(), [&*taken[3]]);
     assert_eq!(marks(&repo.recovered(&[])), "1 2 3 4");

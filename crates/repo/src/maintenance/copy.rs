@@ -175,6 +175,10 @@ impl Copier<'_> {
         for (number, cluster) in self.from.clusters()? {
             self.to.admit_as(number, &cluster)?;
         }
+        // What a hostile writer adds is copied too, so expiry must be as wary in the second repository.
+        if from.has_append_only_writer()? && !to.has_append_only_writer()? {
+            to.note_append_only_writer()?;
+        }
         self.to.record_copy_of(self.from)
     }
 

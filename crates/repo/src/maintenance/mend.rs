@@ -20,6 +20,7 @@ use crate::storage::groups::StoredGroup;
 use crate::storage::healing::HealingObject;
 use crate::storage::pack_cache::list_packs;
 use crate::storage::parity::{Protection, parity_name};
+use crate::storage::revisions::revisions_of;
 use crate::{Damage, Error, PackKind, Repository, Result, split_damage};
 
 #[derive(Debug, Default, Serialize)]
@@ -140,7 +141,12 @@ fn replace_with_healed(repository: &Repository, name: &str, pacer: &Pacer) -> Re
         pacer.throttle(bytes.len() as u64)?;
         replacement.append(bytes)
     })?;
-    if is_whole { replacement.finish(&version) } else { Ok(Outcome::Failed) }
+    // A replaced pack has a new time, so another revision, which may be forged, would count instead. Expiry mends such a pack.
+    let has_rival = match PackObject::parse(name) {
+        Some(pack) if store.has_append_only_writer()? => revisions_of(store, pack.id)?.len() > 1,
+        _ => false,
+    };
+    if is_whole && !has_rival { replacement.finish(&version) } else { Ok(Outcome::Failed) }
 }
 
 /// Computes the parity of an object that has just been found intact, and stores it.

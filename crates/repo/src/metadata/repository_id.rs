@@ -121,6 +121,14 @@ impl Repository {
     /// Whether one repository is a copy of the other, or both are copies of a third.
     pub(crate) fn is_related_to(&self, other: &Repository) -> Result<bool> {
         let (ours, theirs) = (IdRecords::list(&**self.store)?, IdRecords::list(&**other.store)?);
+        if ours.ids().is_empty() || theirs.ids().is_empty() {
+            // A repository of the first release has no id until a later one writes to it.
+            for repository in [self, other] {
+                drop(split_damage(repository.check_header())?);
+            }
+            let (ours, theirs) = (self.clusters()?, other.clusters()?);
+            return Ok(ours.iter().any(|(number, cluster)| theirs.get(number) == Some(cluster)));
+        }
         let known = BTreeSet::from_iter(ours.ids().into_iter().chain(ours.copied_from()));
         Ok(theirs.ids().into_iter().chain(theirs.copied_from()).any(|id| known.contains(id)))
     }

@@ -297,6 +297,10 @@ impl HealingObject {
         Ok(is_shorter || self.parity()?.is_some_and(|parity| parity.is_appended()))
     }
 
+    pub fn stored_at(&self) -> Option<jiff::Timestamp> {
+        self.stored.as_ref()?.stored_at()
+    }
+
     /// In an examination, reads the object's parity, and notes if it is damaged, absent or of other contents.
     pub fn check_parity(&self) -> Result<()> {
         if !self.store.findings.is_examining {

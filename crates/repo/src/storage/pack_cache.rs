@@ -9,6 +9,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use jiff::Timestamp;
 use lru::LruCache;
 use quietio::OpenFileBudget;
 use store::PrefetchGuard;
@@ -19,6 +20,7 @@ use crate::storage::groups::StoredGroup;
 use crate::storage::healing::HealingObject;
 use crate::storage::objects::Objects;
 use crate::storage::parity::parity_name;
+use crate::storage::revisions::FirstRevisions;
 use crate::{BackupId, Error, FrameId, PackId, Result, split_damage};
 
 const CACHED_INDEX_BYTES: usize = 48 << 20;
@@ -47,24 +49,6 @@ pub(crate) fn list_parity(
 ) -> Result<BTreeMap<PackObject, u64>> {
     list_by_pack(store, writer, parity_name)
 }
-
-/// The revision that counts of each of one backup's packs, unless that is revision 0. It is the first to have been stored,
-/// since anybody who may add can put another pack under a name that expiry has freed, and only a pack's own index has
-/// its digests.
-pub(crate) fn first_revisions(store: &Objects, writer: BackupId) -> Result<Revisions> {
-    let prefix = format!("packs/{writer}");
-    let parse = |it: store::ListedObject| {
-        Some((it.stored_at, PackObject::parse(&format!("{prefix}/{}", it.name))?))
-    };
-    let mut all = Vec::from_iter(store.list(&prefix)?.into_iter().filter_map(parse));
-    all.sort();
-    let mut first =
-        Revisions::from_iter(all.into_iter().rev().map(|(_, object)| (object.id, object)));
-    first.retain(|_, object| object.revision != 0);
-    Ok(first)
-}
-
-type Revisions = BTreeMap<PackId, PackObject>;
 
 /// The highest revision of each pack that has parity or is in one of the `groups`, whether or not it exists. A new
 /// revision must be higher, or the parity would take it for a damaged form of that one.
@@ -121,16 +105,28 @@ impl Pack {
         self.object.prefetch(0..self.object.size())
     }
 
-    fn open_any_revision(store: &Arc<Objects>, mut name: PackObject) -> Result<Arc<Self>> {
+    /// Opens the revision that counts. That was `name` in a listing of which the newest object was stored at `newest`.
+    fn open_any_revision(
+        store: &Arc<Objects>,
+        (mut name, mut newest): (PackObject, Option<Timestamp>),
+    ) -> Result<Arc<Self>> {
         let id = name.id;
         // Try several times, since `pgquiet expire` may be replacing the file with a rewritten one under a
         // new name. A listing can pass the new name before it is created and reach the old name after it is
         // deleted.
         for _ in 0..4 {
-            if let Some(pack) = Pack::open(store, name)? {
-                return Ok(pack);
+            let object = HealingObject::open(store, &name.to_string())?;
+            // An object that is newer than the listing may have taken a name that expiry has freed since.
+            if object.as_ref().is_none_or(|it| it.stored_at() > newest) {
+                let (opened, listed) = (name, FirstRevisions::list(store, id.writer)?);
+                (name, newest) = (listed.of(id), listed.newest);
+                if name != opened {
+                    continue;
+                }
             }
-            name = first_revisions(store, id.writer)?.remove(&id).unwrap_or(PackObject::first(id));
+            if let Some(object) = object {
+                return Pack::read(store, name, object);
+            }
         }
         let missing = || Error::damaged(id, "is missing");
         let known = known_to_parity(store, &StoredGroup::all(store)?, Some(id.writer))?;
@@ -151,8 +147,8 @@ impl Pack {
 
 pub(crate) struct PackCache {
     packs: Mutex<LruCache<PackId, Arc<Pack>>>,
-    /// The [`first_revisions`] of each backup's packs, once they have been listed.
-    revisions: Mutex<BTreeMap<BackupId, Arc<Mutex<Option<Revisions>>>>>,
+    /// The revisions of each backup's packs, once they have been listed.
+    revisions: Mutex<BTreeMap<BackupId, Arc<Mutex<Option<FirstRevisions>>>>>,
 }
 
 impl Default for PackCache {
@@ -181,13 +177,18 @@ impl PackCache {
         Ok(Arc::clone(packs.get_or_insert(id, || pack)))
     }
 
-    fn first_revision(&self, store: &Objects, id: PackId) -> Result<PackObject> {
+    fn first_revision(
+        &self,
+        store: &Objects,
+        id: PackId,
+    ) -> Result<(PackObject, Option<Timestamp>)> {
         let of_writer = Arc::clone(
             self.revisions.lock().expect("poisoned mutex").entry(id.writer).or_default(),
         );
         let mut known = of_writer.lock().expect("poisoned mutex");
-        let listed = known.take().map_or_else(|| first_revisions(store, id.writer), Ok)?;
-        Ok(known.insert(listed).get(&id).copied().unwrap_or(PackObject::first(id)))
+        let listed = known.take().map_or_else(|| FirstRevisions::list(store, id.writer), Ok)?;
+        let listed = known.insert(listed);
+        Ok((listed.of(id), listed.newest))
     }
 
     pub fn forget(&self, pack: &Pack) {

@@ -63,11 +63,14 @@ impl Objects {
         read: impl FnOnce(&Arc<Objects>) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let is_lacking = first.as_ref().map_or_else(|error| error.is_damage(), Option::is_none);
-        match self.second_for(name).filter(|_| is_lacking) {
-            Some(second) if let Ok(Some(found)) = split_damage(read(&second.store))? => {
+        let Some(second) = self.second_for(name).filter(|_| is_lacking) else { return first };
+        match split_damage(read(&second.store))? {
+            Ok(Some(found)) => {
                 second.note(name);
                 Ok(Some(found))
             }
+            // An object that only the second repository has must not seem absent because it is damaged there.
+            Err(damage) if first.is_ok() => Err(crate::Error::Damaged(damage)),
             _ => first,
         }
     }

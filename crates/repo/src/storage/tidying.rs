@@ -19,7 +19,7 @@ impl Objects {
             // In a folder, whoever may add may also delete, so a refusal there is a fault.
             Err(error) if error.is_denied() && self.is_remote() => {
                 // Expired credentials are refused too, but then so is the marker.
-                self.put_marker(APPEND_ONLY)?;
+                self.note_append_only_writer()?;
                 self.is_append_only.store(true, Ordering::Relaxed);
                 Ok(false)
             }
@@ -35,6 +35,10 @@ impl Objects {
     /// False once the store has refused this process a deletion.
     pub fn may_delete(&self) -> bool {
         !self.is_append_only.load(Ordering::Relaxed)
+    }
+
+    pub fn note_append_only_writer(&self) -> Result<()> {
+        self.put_marker(APPEND_ONLY).map(drop)
     }
 
     pub fn has_append_only_writer(&self) -> Result<bool> {

@@ -72,8 +72,10 @@ impl Client {
 
     /// Lets several writers race for each of a few new names, and returns whether each race had one winner.
     async fn race(&self) -> std::result::Result<bool, Failure> {
+        // Names that an interrupted trial has left would have no winner, and prove nothing.
+        let began = jiff::Timestamp::now().as_nanosecond();
         let race = async |number| {
-            let name = format!("{TRIAL}.{number}");
+            let name = format!("{TRIAL}.{began}.{number}");
             let puts = [(); WRITERS].map(|()| Put::conditional(&name, PutPayload::from("\n")));
             let outcomes = join_all(puts.iter().map(|put| self.put_conditionally(put))).await;
             outcomes
@@ -81,7 +83,6 @@ impl Client {
                 .map(|has_won| has_won.map(usize::from))
                 .sum::<std::result::Result<usize, _>>()
         };
-        // There is no winner among these writers if another process is holding the same trial.
         join_all((0..RACES).map(race))
             .await
             .into_iter()

@@ -36,9 +36,15 @@ fn denied(problem: &str) -> io::Error {
     io::Error::new(ErrorKind::PermissionDenied, problem)
 }
 
+/// In a home folder, a file such as `.ssh/rc` or `.bashrc` would give the client a shell.
+fn has_hidden_component(path: &Path) -> bool {
+    path.iter().any(|it| it.as_encoded_bytes().starts_with(b"."))
+}
+
 fn checked(name: &str) -> io::Result<&str> {
     let is_allowed = is_valid_name(name)
         && name.len() <= MAX_NAME_BYTES
+        && !has_hidden_component(Path::new(name))
         && name.split('/').next() != Some(UPLOAD_FOLDER);
     is_allowed
         .then_some(name)
@@ -122,9 +128,12 @@ impl Server {
             }
             Err(_) => Path::new("/").join(path),
         };
-        match resolved(&root).starts_with(resolved(&std::path::absolute(&self.folder)?)) {
-            true => Ok(root),
-            false => Err(denied(&format!("this key is confined to the folder {:?}", self.folder))),
+        match resolved(&root).strip_prefix(resolved(&std::path::absolute(&self.folder)?)) {
+            Ok(below) if self.append_only && has_hidden_component(below) => Err(denied(
+                "with this key, no folder in the repository's path may begin with a dot",
+            )),
+            Ok(_) => Ok(root),
+            Err(_) => Err(denied(&format!("this key is confined to the folder {:?}", self.folder))),
         }
     }
 

@@ -16,6 +16,7 @@ use crate::read::needed_blocks::{NeededBlocks, PackBlocks};
 use crate::storage::groups::{LostMember, StoredGroup};
 use crate::storage::pack::PackUpload;
 use crate::storage::pack_cache::{Pack, known_to_parity, list_packs};
+use crate::storage::revisions::delete_replaced;
 use crate::{
     Decoder, Error, FrameId, FrameReader, PackId, Repository, Result, WalMark, WalObjects,
     split_damage,
@@ -113,8 +114,11 @@ impl Copier<'_> {
                 continue;
             }
             let stored = list_packs(store, Some(id.writer))?.into_keys();
-            let mut old = stored.filter(|it| it.id == id && *it != revision);
-            old.try_for_each(|it| store.delete_with_parity(&it.to_string()))?;
+            delete_replaced(
+                store,
+                revision,
+                &Vec::from_iter(stored.filter(|it| it.id == id && *it != revision)),
+            )?;
             self.to.packs.close_all();
             self.to.unmark_damaged(id)?;
             mended.push(id.to_string());

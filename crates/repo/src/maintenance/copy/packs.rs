@@ -19,6 +19,7 @@ use crate::read::needed_blocks::{NeededBlocks, PackBlocks};
 use crate::storage::groups::StoredGroup;
 use crate::storage::pack::PackUpload;
 use crate::storage::pack_cache::{Pack, known_to_parity, list_packs};
+use crate::storage::revisions::{delete_replaced, revisions_of};
 use crate::write::background_uploads::BackgroundUploads;
 use crate::{EncodedFrame, Encoder, Error, FrameId, FrameReader, PackId, Result};
 
@@ -129,10 +130,7 @@ impl Copier<'_> {
                             .iter_mut()
                             .try_for_each(|it| it.remove(store, &old, &self.workers.pacer))?;
                     }
-                    transfer
-                        .replaced
-                        .iter()
-                        .try_for_each(|old| store.delete_with_parity(&old.to_string()))?;
+                    delete_replaced(store, transfer.name, &transfer.replaced)?;
                 }
                 Ok::<(), Error>(())
             },
@@ -156,6 +154,8 @@ impl Copier<'_> {
     ) -> Result<Option<Transfer>> {
         let open =
             |&name| split_damage(Pack::open(self.to.store(), name)).map(|it| it.ok().flatten());
+        let replaced =
+            if replaced.len() > 1 { revisions_of(self.to.store(), id)? } else { replaced };
         let is_lost = replaced.is_empty() && known_to_parity.is_some();
         let theirs = match is_lost {
             true => split_damage(self.to.pack(id))?.ok(),
@@ -192,7 +192,7 @@ impl Copier<'_> {
             }
             frames.insert(frame, if covers(frame) { Side::Ours } else { Side::Both });
         }
-        let highest = replaced.last().copied().max(known_to_parity);
+        let highest = replaced.iter().max().copied().max(known_to_parity);
         let name = highest.map_or(Ok(PackObject::first(id)), PackObject::next_revision)?;
         Ok(Some(Transfer { name, ours, theirs, fetched: OnceLock::new(), replaced, frames }))
     }

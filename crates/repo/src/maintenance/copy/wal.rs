@@ -11,8 +11,8 @@ use quietio::FRAME_BYTES;
 
 use super::{Copier, Report};
 use crate::{
-    BackupRecord, Damage, Decoder, Error, PartialSegmentName, Result, WalFile, WalMark, WalObjects,
-    expired_before, marks_of_absent, split_damage,
+    BackupRecord, Damage, Decoder, Error, PartialSegmentName, Repository, Result, WalFile, WalMark,
+    WalObjects, expired_before, split_damage,
 };
 
 /// The most pieces in which the destination has a segment's start, before one file replaces them.
@@ -80,19 +80,25 @@ impl Copier<'_> {
         report: &mut Report,
     ) -> Result<()> {
         let to = &from.counterpart_in(self.to)?;
-        let (ours, mut theirs) = (names_in(from)?, names_in(to)?);
+        let (our_files, their_files) = (from.list_own()?, to.list_own()?);
+        let [ours, mut theirs] = [&our_files, &their_files]
+            .map(|files| BTreeSet::from_iter(files.iter().map(|it| it.name.clone())));
         // A file that is marked as damaged in the destination counts as absent, and is replaced.
         let (our_marks, their_marks) = (from.own_marks()?, to.own_marks()?);
         let is_damaged_there =
             |name: &String| their_marks.contains(&(name.clone(), WalMark::Damaged));
         theirs.retain(|name| !is_damaged_there(name));
         check_agreement(from, to, ours.intersection(&theirs), size)?;
-        let marks_of = |archive: &WalObjects<'_>, names: &BTreeSet<String>| {
-            let segments = names.iter().filter_map(|name| Some(Segment::parse(name, size)?.0));
-            archive.expiry_marks().map(|marks| marks_of_absent(marks, segments))
+        let marks_of = |archive: &WalObjects<'_>, files| {
+            archive.marks_of_absent(files, std::iter::empty(), size)
         };
         // The destination's own expiry counts as it stands, except for WAL that it still has.
-        let marks = [marks_of(from, &ours)?, marks_of(to, &theirs)?].concat();
+        let mut marks = marks_of(to, &their_files)?;
+        // A writer who may only add can forge a mark, and a file that seems to supersede the pieces of a segment.
+        let trusts_writers = !self.from.store().has_append_only_writer()?;
+        if trusts_writers {
+            marks.extend(marks_of(from, &our_files)?);
+        }
         let is_wanted = |name: &&String| {
             Segment::parse(name, size).is_none_or(|(segment, _)| {
                 let has_expired = Some(segment.start) < expired_before(&marks, segment.timeline);
@@ -198,7 +204,30 @@ impl Copier<'_> {
                 report.damaged_objects.push(damage);
             }
         }
-        to.delete_superseded(&theirs, &theirs)
+        if trusts_writers { to.delete_superseded(&theirs, &theirs) } else { Ok(()) }
+    }
+}
+
+impl Repository {
+    /// Fails if this repository and `other` have different WAL under one name. A restore that read both would mix two servers.
+    pub fn check_agrees_with(&self, other: &Repository) -> Result<()> {
+        let compare = || {
+            for (generation, cluster) in self.clusters()? {
+                for (ours, theirs) in
+                    self.archives(generation)?.iter().zip(&other.archives(generation)?)
+                {
+                    check_agreement(
+                        ours,
+                        theirs,
+                        names_in(ours)?.intersection(&names_in(theirs)?),
+                        cluster.wal_segment_size,
+                    )?;
+                }
+            }
+            Ok(())
+        };
+        // Damage is what the other repository is there for.
+        split_damage(compare()).map(drop)
     }
 }
 
@@ -254,7 +283,7 @@ pub(super) fn is_known_to_agree(
     if !ours.frame_digests().eq(theirs.frame_digests()) {
         return Err(Error::refused(
             format!(
-                "the WAL file {name} has different contents in the two repositories, so no WAL was copied from that archive"
+                "the WAL file {name} has different contents in the two repositories, so their WAL cannot be used together"
             ),
             "two servers have written the same timeline; give each a repository of its own",
         ));

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use quietio::Interrupt;
 
 use crate::{PartialSegmentName, Repository, Result, WalObjects, split_damage};
@@ -9,7 +10,12 @@ use crate::{PartialSegmentName, Repository, Result, WalObjects, split_damage};
 /// The folders in which only the highest number of each series of records counts.
 const SERIES_FOLDERS: [&str; 4] = ["followers", "outcomes", "rereads", "schedule"];
 
-pub fn delete_leftovers(repository: &Repository, interrupt: &Interrupt) -> Result<()> {
+/// A piece stays unless its whole segment was stored before `window_start`, since `--as-of` any later time needs it.
+pub fn delete_leftovers(
+    repository: &Repository,
+    window_start: Option<Timestamp>,
+    interrupt: &Interrupt,
+) -> Result<()> {
     let store = repository.store();
     if !store.has_append_only_writer()? {
         return Ok(());
@@ -34,19 +40,31 @@ pub fn delete_leftovers(repository: &Repository, interrupt: &Interrupt) -> Resul
     for generation in repository.clusters()?.into_keys() {
         repository.archive(generation).delete_old_ring_records()?;
         // Without the private key, the pieces go when their segment expires.
-        if repository.can_read_data()? {
+        if let Some(before) = window_start
+            && repository.can_read_data()?
+        {
             repository
                 .archives(generation)?
                 .iter()
-                .try_for_each(|it| delete_superseded_pieces(it, interrupt))?;
+                .try_for_each(|it| delete_superseded_pieces(it, before, interrupt))?;
         }
     }
     Ok(())
 }
 
 /// A piece is deleted only if its whole segment has the same bytes, since anybody who may add can store a false segment.
-fn delete_superseded_pieces(archive: &WalObjects<'_>, interrupt: &Interrupt) -> Result<()> {
-    let names = BTreeSet::from_iter(archive.list_own()?.into_iter().map(|file| file.name));
+fn delete_superseded_pieces(
+    archive: &WalObjects<'_>,
+    before: Timestamp,
+    interrupt: &Interrupt,
+) -> Result<()> {
+    let names = BTreeSet::from_iter(
+        archive
+            .list_own()?
+            .into_iter()
+            .filter(|file| file.stored_at < before)
+            .map(|file| file.name),
+    );
     let pieces = names
         .iter()
         .filter_map(|name| Some((name.split_once('.')?.0, name, PartialSegmentName::range(name)?)));

@@ -13,7 +13,8 @@ use crate::crypto::keys::Keys;
 use crate::format::v1::{Encoding, FrameInfo, PackObject};
 use crate::read::needed_blocks::PackBlocks;
 use crate::storage::pack::PackUpload;
-use crate::storage::pack_cache::{Pack, first_revisions};
+use crate::storage::pack_cache::Pack;
+use crate::storage::revisions::{FirstRevisions, delete_replaced};
 use crate::{Compression, EncodedFrame, Encoder, Error, FrameReader, PackId, Repository, Result};
 
 /// A pack file is rewritten once this share of it is unused. Packs then take at most 1.43 times what their
@@ -57,9 +58,7 @@ impl<'a> Rewrite<'a> {
         live: &'a PackBlocks,
     ) -> Result<Option<Self>> {
         if let [(PackObject { id, .. }, _), _, ..] = revisions[..] {
-            let first = first_revisions(repository.store(), id.writer)?
-                .remove(&id)
-                .unwrap_or(PackObject::first(id));
+            let first = FirstRevisions::list(repository.store(), id.writer)?.of(id);
             revisions.sort_by_key(|&(object, _)| object != first);
         }
         let (first, size) = revisions[0];
@@ -139,9 +138,7 @@ impl<'a> Rewrite<'a> {
             }
             return Err(error);
         }
-        self.revisions
-            .iter()
-            .try_for_each(|(object, _)| store.delete_with_parity(&object.to_string()))?;
+        delete_replaced(store, name, &Vec::from_iter(self.old_revisions()))?;
         if repository.can_read_data()? {
             repository.unmark_damaged(self.id())?;
         }
