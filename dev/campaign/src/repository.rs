@@ -118,6 +118,19 @@ impl Repository {
         Ok(())
     }
 
+    /// Acts as a hostile writer who may only add, and claims that all WAL of the first generation has expired.
+    pub fn forge_expiry(&self) -> Result<()> {
+        for name in ["append-only", "expired/0001/FFFFFFFFFFFFFFFF-FFFFFFFF"] {
+            let path = PathBuf::from(&self.path).join(name);
+            fs::create_dir_all(path.parent().expect("an object is in a folder"))?;
+            File::create(&path)?;
+            path.ancestors()
+                .take_while(|it| it.starts_with(&self.path))
+                .for_each(give_to_server_user);
+        }
+        Ok(())
+    }
+
     /// Flips a bit of a random stored object, or truncates the object. Half of the objects also lose their
     /// parity. Returns the object's name, or `None` if no object could be damaged.
     ///

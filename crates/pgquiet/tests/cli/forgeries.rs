@@ -142,6 +142,22 @@ fn no_added_record_keeps_a_sound_backup_and_its_wal_from_being_restored() {
     let wal = |name: &str| {
         sound.archived(name).strip_prefix(sound.path()).unwrap().to_str().unwrap().to_owned()
     };
+    let overstated = copy_of(&sound);
+    let frames = repo::Encoder::new(repo::Compression::None).encode_wal_file(b"short");
+    repo::Repository::in_folder(overstated.path().into(), Default::default(), Default::default())
+        .archive(1)
+        .put(
+            &format!("{next}.part-000FFFFF"),
+            &frames,
+            None,
+            &quietio::WriteWindow::new(1 << 20).into(),
+        )
+        .unwrap();
+    files_under(overstated.path()).iter().for_each(|it| give_to_server_user(it));
+    overstated
+        .restore(&overstated.unused_path())
+        .exits(3)
+        .assert_stderr_has(&["not what its name says"]);
     let doubtful = [
         vec![(wal(&next), b"junk".into())],
         vec![
@@ -149,7 +165,6 @@ fn no_added_record_keeps_a_sound_backup_and_its_wal_from_being_restored() {
             ("leases/20990101-000000-00000002.0000".into(), record(lease)),
         ],
         vec![("backups/20990101-000000-00000003".into(), record(json!({ "format": 99 })))],
-        vec![(wal(&format!("{next}.part-000FFFFF")), fs::read(sound.archived(&last)).unwrap())],
         vec![
             (everything_expired.into(), empty()),
             (wal("000000010000000F00000000"), b"junk".into()),

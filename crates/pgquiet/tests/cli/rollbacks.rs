@@ -46,16 +46,19 @@ fn a_rolled_back_server_is_an_alarm_until_it_is_adopted_and_both_histories_stay_
     backed_up.assert_stderr_has(&["rolled back"]);
     assert_has_finding(repo.status_without_server(), 2, &["in doubt", "pgquiet adopt"]);
     repo.refuses(&[], &["in doubt"]);
+    source.wait_for("SELECT failed_count > 0 FROM pg_stat_archiver");
+    let refused = source.sql("SELECT last_failed_wal FROM pg_stat_archiver");
     repo.command("expire").option("--keep-last", "1").succeeds();
     assert!(repo.backup_ids().ends_with(&[undone.clone(), id_of(&backed_up.json())]));
 
-    // The archiver may now store its own WAL in the place of what has expired, which must not count as damage.
+    // The archiver now stores its own WAL in the place of what has expired, which must not count as damage.
     // Once the server has passed the archive's end, only the contents of its WAL show the rollback.
     (0..10).for_each(|_| drop(switch_segment(&source)));
     wait_until("the archiver has met the conflict", || {
         switch_segment(&source);
         let marks = files_under(&repo.path().join("gaps"));
         marks.iter().any(|mark| mark.to_str().unwrap().contains("/conflict."))
+            && source.sql("SELECT last_archived_wal FROM pg_stat_archiver") == refused
     });
     assert_has_finding(status(), 2, &["other WAL in segment", "pgquiet adopt"]);
     assert_eq!(repo.command("adopt").connected_to(&source).json()["new_generation"], 2);

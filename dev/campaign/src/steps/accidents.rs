@@ -15,6 +15,7 @@ pub const STEPS: &[Step] = &[
     Step::new("outage", 4, |it| it.first.is_reachable(), |it, rng| pick(it, rng).fail()),
     Step::new("unmount", 4, |it| it.first.is_reachable(), |it, rng| pick(it, rng).unmount()),
     Step::new("damage", 3, |it| it.first.is_reachable(), damage),
+    Step::new("forge", 2, |it| it.first.is_reachable(), |it, _| it.first.forge_expiry()),
     Step::new("drop-connections", 3, Deployment::can_commit, drop_connections),
     Step::new("kill-receiver", 4, |it| it.receiver.is_some(), |it, _| it.restart_receiver()),
     Step::new("freeze-receiver", 3, Deployment::receiver_should_stream, freeze_receiver),

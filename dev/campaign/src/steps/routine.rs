@@ -4,6 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use super::{Step, accidents, topology};
@@ -19,6 +20,7 @@ pub const STEPS: &[Step] = &[
     Step::new("expire", 6, |_| true, expire),
     Step::new("verify", 2, |it| it.first.is_reachable(), verify),
     Step::new("copy-repository", 4, |_| true, |it, _| copy_repository(it)),
+    Step::new("follow", 2, |it| it.first.is_reachable() && it.second.is_reachable(), follow),
     Step::new("monitor", 4, |_| true, monitor),
     Step::new("rotate-keys", 6, |it| it.setup.encrypted && it.first.is_reachable(), rotate_keys),
     Step::new("upgrade", 2, can_upgrade, upgrade),
@@ -121,6 +123,25 @@ pub fn copy_repository(it: &mut Deployment) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Runs `pgquiet copy --follow` for one round, so that the second repository also gets the WAL in the receiver's ring. A
+/// plain copy then finishes the backups.
+fn follow(it: &mut Deployment, _: &mut Rng) -> Result<()> {
+    copy_repository(it)?;
+    let mut command = it.sandbox.command(BACKUP_HOST, &it.sandbox.installation.pgquiet);
+    command.args(["copy", "--follow", "--repo", &it.first.path, "--to", &it.second.path]);
+    let mut follower = it.sandbox.spawn(&mut command, "follower")?;
+    let records =
+        [&it.first, &it.second].map(|it| std::path::Path::new(&it.path).join("followers"));
+    let waited =
+        it.sandbox.wait_until("the follower has recorded its progress", || Ok(records[1].exists()));
+    kill_process(Pid::from_child(&follower), Signal::TERM)?;
+    ensure!(follower.wait()?.success(), "the follower has failed");
+    waited?;
+    // `status` advises this for a follower that is no longer wanted.
+    records.iter().filter(|it| it.exists()).try_for_each(fs::remove_dir_all)?;
+    copy_repository(it)
 }
 
 /// Checks the commands' answers, and follows the advice of `status` unless an injected failure lasts.
