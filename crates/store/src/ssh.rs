@@ -52,6 +52,7 @@ impl SshStore {
         move |cause| {
             let hint = match cause.kind() {
                 _ if cause.raw_os_error().is_some() => None,
+                ErrorKind::InvalidInput => Some("check the path in the URL"),
                 ErrorKind::PermissionDenied => Some(
                     "run this command on the repository's host, or with a key that is not --append-only",
                 ),

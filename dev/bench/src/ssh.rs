@@ -28,7 +28,8 @@ pub fn run(harness: &Harness) -> Result<()> {
     ensure!(harness.rows.contains(&Row::PgbackrestZstd), "this suite needs pgBackRest");
     let ours = [Row::PgquietColumnar, Row::PgquietZstd]
         .map(|row| (row.label().to_owned(), Tool::Pgquiet(row)));
-    let peers = [cores(), 4 * cores()]
+    // Each process waits a round trip for every file, so many more processes than cores are its best setting.
+    let peers = [8 * cores(), 16 * cores()]
         .map(|count| (format!("pgBackRest, {count} processes"), Tool::Pgbackrest(count)));
     let tools = Vec::from_iter(ours.iter().chain(&peers));
     let mut samples = ["ssh-backup", "ssh-restore"].map(|name| Samples::new(harness, name));

@@ -60,7 +60,10 @@ impl Connection {
         let mut output = BufReader::with_capacity(64 << 10, output);
         match protocol::read_greeting(&mut output).and_then(|()| protocol::read_head(&mut output)) {
             Ok(Head { message: Reply::Failed(failure), .. }) => {
-                return Err(io::Error::other(io::Error::from(failure).to_string()));
+                return Err(io::Error::new(
+                    ErrorKind::InvalidInput,
+                    io::Error::from(failure).to_string(),
+                ));
             }
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 return Err(connection.why_it_ended(&lines));
